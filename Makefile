@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+PEERS_PYTHON ?= $(CURDIR)/.venv-peers/bin/python
+export PEERS_PYTHON
+
+.PHONY: lab test parity bench notebooks references constraints
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks/01_embeddings.ipynb
+
+test: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q --nbval --nbval-current-env tests notebooks
+
+parity: $(READY) $(PEERS_PYTHON)
+	$(BIN)/pytest -m parity tests/parity
+
+bench: $(READY) $(PEERS_PYTHON)
+	$(BIN)/python benchmarks/embeddings.py
+
+notebooks: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tools/record_notebooks.py notebooks/*.ipynb
+
+references: $(PEERS_PYTHON)
+	$(PEERS_PYTHON) tools/record_references.py
+
+constraints:
+	$(BIN)/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools > constraints.txt
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[lab,test]'
+	touch $@
+
+# The peers bring onnxruntime, which would overwrite onnxruntime-gpu, so they get an environment of their own.
+$(CURDIR)/.venv-peers/bin/python:
+	$(PYTHON) -m venv --clear .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement benchmarks/peers.txt || { rm -r .venv-peers; exit 1; }

@@ -1,0 +1,12 @@
+"""Settings that the notebooks' check shares with the tests."""
+
+import os
+
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+
+
+def pytest_collectstart(collector):
+    if hasattr(collector, "skip_compare"):
+        # nbval compares each view's text form. Pictures hold digits that differ between processors, and
+        # stderr holds progress bars, which appear only on a slow machine.
+        collector.skip_compare += ("text/html", "stderr")

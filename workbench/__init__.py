@@ -1,0 +1,35 @@
+"""Embeddings, beam search, graph optimization, NCE and training on ONNX Runtime.
+
+The public names load on first use, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from workbench import views as views
+    from workbench.embedding.model import EmbeddingModel as EmbeddingModel
+    from workbench.embedding.similarity import nearest as nearest
+    from workbench.embedding.similarity import similarity as similarity
+
+_MODULES = {
+    "EmbeddingModel": "embedding.model",
+    "nearest": "embedding.similarity",
+    "similarity": "embedding.similarity",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "views":
+        return import_module("workbench.views")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"workbench.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted([*_MODULES, "views", "__version__"])

@@ -1,0 +1,1 @@
+"""Sentence embeddings and the search over them."""

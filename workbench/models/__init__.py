@@ -1,0 +1,1 @@
+"""A `source` becomes a plain ONNX graph, its tokenizer and its pooling."""

@@ -1,0 +1,196 @@
+"""Finding the files of a `source`: a hub name, a folder, an .onnx file, bytes or a ModelProto."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from workbench.runtime import checks
+from workbench.runtime.cache import cache_folder, digest
+from workbench.runtime.files import read_json, write_json
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Folder:
+    """The files of a model on this disk, by their names relative to the folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.root, self.label = path, str(path)
+
+    def has(self, name: str) -> bool:
+        return (self.root / name).is_file()
+
+    def names(self, suffix: str) -> list[str]:
+        found = [*self.root.glob(f"*{suffix}"), *self.root.glob(f"*/*{suffix}")]
+        return sorted(path.relative_to(self.root).as_posix() for path in found)
+
+    def fetch(self, name: str) -> Path:
+        if PurePosixPath(name).is_absolute() or ".." in re.split(r"[/\\]", name):
+            raise ValueError(f"{self.label} refers to {name!r}, which is outside its folder.")
+        if not self.has(name):
+            raise FileNotFoundError(f"{self.label} has no file {name!r}.")
+        return self.root / name
+
+    def json(self, name: str, required: bool = False) -> dict[str, Any]:
+        """A settings file, or {} if there is none."""
+        content = read_json(self.fetch(name)) if required or self.has(name) else {}
+        if not isinstance(content, dict):
+            raise ValueError(f"{name} of {self.label} must hold a JSON object.")
+        return content
+
+    def fingerprint(self, names: list[str]) -> list[Any]:
+        """Something that changes whenever one of these files does."""
+        statuses = [self.fetch(name).stat() for name in names]
+        return [str(self.root.resolve()), names, [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in statuses]]
+
+
+class HubRepository(Folder):
+    """One commit of a Hugging Face repository. Files are downloaded when first asked for."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        # huggingface_hub takes longer to import than a cached model takes to load, so its answer is remembered.
+        places = [os.environ.get(variable) for variable in ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT")]
+        memo = cache_folder() / "listings" / f"{digest([name, revision, places])}.json"
+        try:
+            root, self._names = read_json(memo)
+            reference = Path(root).parents[1] / "refs" / (revision or "main")
+            current = Path(root).is_dir() and Path(root).name in (revision, _read_reference(reference))
+        except (OSError, ValueError, TypeError, IndexError):
+            current = False
+        if not current:
+            root, self._names = _list_snapshot(name, revision)
+            with contextlib.suppress(OSError):
+                write_json(memo, [root, self._names])
+        self.root, self.label = Path(root), name
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    def names(self, suffix: str) -> list[str]:
+        return sorted(name for name in self._names if name.endswith(suffix))
+
+    def fetch(self, name: str) -> Path:
+        path = super().fetch(name)
+        if not path.is_file():
+            from huggingface_hub import hf_hub_download
+
+            with _hub_errors(self.label):
+                hf_hub_download(self.label, name, revision=self.root.name)
+        return path
+
+    def fingerprint(self, names: list[str]) -> list[Any]:
+        return [self.label, self.root.name, names]
+
+
+def _read_reference(path: Path) -> str | None:
+    return path.read_text().strip() if path.is_file() else None
+
+
+def _list_snapshot(name: str, revision: str | None) -> tuple[str, list[str]]:
+    import huggingface_hub as hub
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
+
+    def listed(offline: bool) -> tuple[str, list[str]]:
+        root = hub.snapshot_download(name, revision=revision, allow_patterns="config.json", local_files_only=offline)
+        return root, [file.path for file in hub.get_cached_repo_tree(name, revision=Path(root).name)]
+
+    with _hub_errors(name):
+        try:
+            return listed(offline=True)
+        except (CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
+            return listed(offline=False)
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    import httpx2
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.RevisionNotFoundError:
+        raise FileNotFoundError(f"{name} has no such revision on the Hugging Face Hub.") from None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 404)
+        if status not in (401, 403, 404):
+            raise ConnectionError(f"The Hugging Face Hub answered {status} for {name}. Try again later.") from None
+        raise FileNotFoundError(
+            f"{name!r} is neither a file or folder here nor a model that the Hugging Face Hub will give you. "
+            "Check the spelling; for a private or gated model, run `hf auth login`."
+        ) from None
+    except (
+        errors.LocalEntryNotFoundError,
+        errors.CachedRepoTreeNotFoundError,
+        errors.OfflineModeIsEnabled,
+        httpx2.TransportError,
+    ):
+        raise ConnectionError(
+            f"{name!r} is not a local path, is not (fully) in the cache, and the Hugging Face Hub did not supply it. "
+            "Check the name and the network, or pass the folder of a copy."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder of files, one of which may have been chosen as the graph, or else a graph in memory."""
+
+    folder: Folder | None = None
+    file: str | None = None
+    content: bytes | None = field(default=None, repr=False)
+    bare: bool = False  # the user gave a graph, not a model's folder
+
+    @property
+    def label(self) -> str:
+        if self.folder is None:
+            return "the model"
+        return str(self.folder.root / self.file) if self.bare and self.file else self.folder.label
+
+    def onnx_file(self, preferred: tuple[str, ...] = ("model.onnx", "onnx/model.onnx")) -> str | None:
+        """The chosen graph, else the folder's usual or only one."""
+        if self.file or self.folder is None:
+            return self.file
+        names = self.folder.names(".onnx")
+        usual = [name for name in preferred if name in names] or names
+        if len(usual) > 1 and usual[0] not in preferred:
+            raise ValueError(f"{self.label} has several ONNX files: {checks.listing(names)}. Pick one with file=.")
+        return usual[0] if usual else None
+
+
+def open_source(source: Any, revision: str | None = None, file: str | None = None) -> Source:
+    if hasattr(source, "SerializeToString"):
+        source = source.SerializeToString()
+    if isinstance(source, bytes | bytearray | memoryview):
+        _reject_unused("a model in memory", revision=revision, file=file)
+        return Source(content=bytes(source), bare=True)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            "source must be a Hugging Face name, a folder, an .onnx path, bytes or an onnx.ModelProto, "
+            f"not {type(source).__name__}."
+        )
+    path = Path(source).expanduser().absolute()
+    if path.is_file():
+        _reject_unused("a file", revision=revision, file=file)
+        return Source(Folder(path.parent), path.name, bare=True)
+    if source and path.is_dir():
+        _reject_unused("a folder", revision=revision)
+        folder = Folder(path)
+    elif isinstance(source, str) and _HUB_NAME.fullmatch(source) and path.suffix.lower() != ".onnx":
+        folder = HubRepository(source, revision)
+    else:
+        raise FileNotFoundError(f"There is no file or folder {os.fspath(source)!r}.")
+    if file is not None and not folder.has(file):
+        if not folder.has(f"onnx/{file}"):
+            choices = checks.listing(folder.names(".onnx")) or "none"
+            raise FileNotFoundError(f"{folder.label} has no file {file!r}. Its ONNX files: {choices}.")
+        file = f"onnx/{file}"
+    return Source(folder, file)
+
+
+def _reject_unused(kind: str, **options: str | None) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"{name}= does not apply to {kind}.")

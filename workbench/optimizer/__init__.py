@@ -1,0 +1,1 @@
+"""Rewrites ONNX graphs without changing their answers, and records each step."""

@@ -1,0 +1,30 @@
+"""Pictures and widgets. Each `explore_*` gives an ipywidgets box, and each `draw_*` a Picture."""
+
+from importlib import import_module
+from typing import Any
+
+_MODULES = {
+    **dict.fromkeys(("explore_pooling", "draw_similarity", "draw_padding"), "embeddings"),
+    **dict.fromkeys(("draw_lines", "draw_bars"), "charts"),
+    **dict.fromkeys(("Picture", "show_table"), "picture"),
+}
+_FROM_THE_LAB_EXTRA = ("cycler", "ipywidgets", "matplotlib", "pygraphviz")
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'workbench.views' has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"workbench.views.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if str(error.name).partition(".")[0] not in _FROM_THE_LAB_EXTRA:
+            raise
+        raise ModuleNotFoundError(
+            f"{name} needs {error.name}, from the lab extra. In the checkout, run: pip install '.[lab]'",
+            name=error.name,
+        ) from None
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)
