@@ -7,6 +7,8 @@ import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
 
+import workbench as wb
+
 RANDOM = np.random.default_rng(0)
 
 
@@ -49,3 +51,24 @@ def feeds_for(proto, size=3):
         shape = [dim.dim_value if dim.HasField("dim_value") else size for dim in tensor.shape.dim]
         feeds[value.name] = np.asarray(normal(*shape), onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     return feeds
+
+
+def assert_same(got, wanted, rtol=1e-4, atol=1e-4):
+    assert len(got) == len(wanted)
+    for ours, theirs in zip(got, wanted, strict=True):
+        if isinstance(theirs, list):
+            assert_same(ours, theirs, rtol, atol)
+        elif isinstance(theirs, np.ndarray) and theirs.dtype.kind == "f":
+            np.testing.assert_allclose(ours, theirs, rtol, atol, strict=True)
+        else:
+            np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def optimized(original, feeds=None, tolerance=1e-4, **options):
+    """The result, once it is known to be valid, to give the original's answers, and to be a fixed point."""
+    result = wb.optimize(original, **options)
+    onnx.checker.check_model(result.model, full_check=True)
+    feeds = feeds_for(original) if feeds is None else feeds
+    assert_same(run(result.model, feeds), run(original, feeds), tolerance, tolerance)
+    assert not wb.optimize(result.model, **options).rewrites
+    return result

@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from workbench.embedding.model import EmbeddingModel as EmbeddingModel
     from workbench.embedding.similarity import nearest as nearest
     from workbench.embedding.similarity import similarity as similarity
+    from workbench.optimizer.api import optimize as optimize
+    from workbench.optimizer.difference import diff as diff
 
 _MODULES = {
     "EmbeddingModel": "embedding.model",
     "nearest": "embedding.similarity",
     "similarity": "embedding.similarity",
+    "optimize": "optimizer.api",
+    "diff": "optimizer.difference",
 }
 __all__ = list(_MODULES)
 

@@ -83,7 +83,7 @@ class Builder:
         self.graph.outputs.clear()
 
     def constant(self, content: Any, name: str | None = None) -> ir.Value:
-        if not isinstance(content, ir.TensorProtocol):
+        if not hasattr(content, "numpy"):  # not yet a tensor of onnx-ir
             array = np.asarray(content)
             if not isinstance(content, np.ndarray | np.generic) and array.dtype == np.float64:
                 array = array.astype(self.float_type if array.size else np.int64)
@@ -92,7 +92,7 @@ class Builder:
                 if key not in self._shared or not self._shared[key].is_initializer():
                     self._shared[key] = self.constant(array, "constant")
                 return self._shared[key]
-            content = ir.tensor(array.copy() if not array.flags.c_contiguous else array)
+            content = ir.Tensor(array if array.flags.c_contiguous else array.copy())
         value = ir.Value(name=self.fresh_name(name or "constant"), const_value=content)
         self.graph.register_initializer(value)
         return value

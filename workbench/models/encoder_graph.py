@@ -15,7 +15,7 @@ from workbench.models.checkpoint import Weights
 from workbench.models.encoder_source import EncoderSource
 from workbench.models.encoders import ENCODERS
 from workbench.models.layers import Config, Layers
-from workbench.models.onnx_reader import read_onnx
+from workbench.models.onnx_reader import OnnxFile
 from workbench.models.onnx_writer import load_session
 from workbench.models.pooling import DENSE_WEIGHTS, apply_head, pool, unit_length
 from workbench.models.sentence_spec import SentenceSpec
@@ -106,7 +106,7 @@ def _from_checkpoint(located: EncoderSource, opset: int, with_dropout: bool) -> 
 
 def _from_onnx(located: EncoderSource) -> EncoderGraph:
     label = located.source.label
-    model = token_graph.made_editable(read_onnx(located.source, located.onnx_name))
+    model = token_graph.made_editable(OnnxFile(located.source, located.onnx_name).load())
     inputs = token_graph.input_roles(model.graph, label)
     vectors, example = _find_vectors(model, inputs, label)
     spec = _exported_spec(model, label) or located.spec

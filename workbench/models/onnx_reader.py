@@ -4,6 +4,7 @@ import math
 import mmap
 import posixpath
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +14,116 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from workbench.models import wire
-from workbench.models.source import HubRepository, Source
+from workbench.models.onnx_checks import check_nodes, check_structure
+from workbench.models.source import HubRepository, Source, open_source
 from workbench.models.stored import Store, StoredTensor
 
 LAZY_BYTES = 4096  # smaller weights are read at once
 MAX_DENSE_ELEMENTS = 1 << 28
+HIDDEN_TYPE = "workbench.hidden"
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    DecodeError,
+    ir.serde.SerdeError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 
 
-def read_onnx(source: Source, name: str | None = None) -> ir.Model:
-    """The graph `name` of the source's folder, or the source's graph in memory."""
-    path = source.folder.fetch(name) if source.folder and name else None
-    store = Store(path or source.content or b"")
-    try:
-        if store.size == 0:
-            raise ValueError("it is empty")
-        if path is None:
-            skeleton, places = _without_weights(store.content)
-        else:
-            with mmap.mmap(store.file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                skeleton, places = _without_weights(data)
-        proto = onnx.ModelProto.FromString(skeleton)
-        if not (proto.HasField("graph") and proto.ir_version > 0 and (proto.opset_import or proto.ir_version < 3)):
-            raise ValueError("it has no graph, IR version or opset")
-        _densify(proto.graph)
-        model = ir.serde.deserialize_model(proto)
-        for index, (offset, length) in places.items():
-            stub = proto.graph.initializer[index]
-            tensor = StoredTensor(store, offset, length, ir.DataType(stub.data_type), list(stub.dims), stub.name)
-            model.graph.initializers[stub.name].const_value = tensor
-        _attach_external_data(model, source, name)
-        _check_structure(model)
-    except (ValueError, TypeError, KeyError, DecodeError, ir.serde.SerdeError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        reason = "it is not in protobuf's format" if isinstance(cause, DecodeError) else str(cause)[:300]
-        raise ValueError(f"{path or 'The source'} is not a valid ONNX model: {reason.rstrip('.')}.") from None
-    return model
+class OnnxFile:
+    """The graph `name` of the source's folder, or the source's graph in memory. Each `load` gives a new model."""
+
+    def __init__(self, source: Source, name: str | None = None) -> None:
+        self._source, self._name = source, name
+        self._path = source.folder.fetch(name) if source.folder and name else None
+        self._store = store = Store(self._path or source.content or b"")
+        self._data_stores: dict[str, Store] = {}
+        with self._explained():
+            if store.size == 0:
+                raise ValueError("it is empty")
+            if self._path is None:
+                skeleton, self._places = _without_weights(store.content)
+            else:
+                with mmap.mmap(store.file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    skeleton, self._places = _without_weights(data)
+            self._proto = proto = onnx.ModelProto.FromString(skeleton)
+            if not (proto.HasField("graph") and proto.ir_version > 0 and (proto.opset_import or proto.ir_version < 3)):
+                raise ValueError("it has no graph, IR version or opset")
+            _densify(proto.graph)
+            check_nodes(proto)
+            _drop_inferable_types(proto.graph)
+            _hide_map_types(proto.graph)
+
+    @classmethod
+    def of(cls, source: Any, revision: str | None = None, file: str | None = None) -> "OnnxFile":
+        """For the calls that take any one graph."""
+        found = open_source(source, revision, file)
+        name = found.onnx_file()
+        if found.folder is not None and name is None:
+            raise FileNotFoundError(
+                f"{found.label} has no ONNX file. For an encoder, wb.EmbeddingModel(source).export(folder) makes one."
+            )
+        return cls(found, name)
+
+    def load(self) -> ir.Model:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._proto)  # onnx-ir's tensors write their names through to it
+        with self._explained():
+            model = ir.serde.deserialize_model(proto)
+            for index, place in self._places.items():
+                stub = proto.graph.initializer[index]
+                tensor = StoredTensor(self._store, *place, ir.DataType(stub.data_type), list(stub.dims), stub.name)
+                model.graph.initializers[stub.name].const_value = tensor
+            self._attach_external_data(model)
+            check_structure(model)
+        return model
+
+    @contextmanager
+    def blamed_if_invalid(self) -> Iterator[None]:
+        """onnx's full check is slow, so it runs only once something has gone wrong."""
+        try:
+            yield
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, ir.serde.SerdeError):
+            with self._explained():
+                onnx.shape_inference.infer_shapes(self._proto, check_type=True, strict_mode=True)
+            raise
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:
+                cause = cause.__cause__
+            reason = (
+                "it is not in protobuf's format" if isinstance(cause, DecodeError) else " ".join(str(cause).split())
+            )
+            label = self._path or "The source"
+            raise ValueError(f"{label} is not a valid ONNX model: {reason[:300].rstrip('.')}.") from None
+
+    def _attach_external_data(self, model: ir.Model) -> None:
+        for graph in all_graphs(model):
+            for value in graph.initializers.values():
+                value.const_value = self._attached(value.const_value)
+            for node in graph:
+                for given in list(node.attributes.values()):
+                    if isinstance(given.value, ir.ExternalTensor):
+                        node.attributes[given.name] = ir.AttrTensor(given.name, self._attached(given.value))
+        model.meta["source"] = self._store
+        model.meta["data_files"] = [store.path for store in self._data_stores.values()]
+
+    def _attached(self, tensor: Any) -> Any:
+        if not isinstance(tensor, ir.ExternalTensor):
+            return tensor
+        location = str(tensor.location)
+        if location not in self._data_stores:
+            self._data_stores[location] = Store(_external_file(self._source, self._name, location))
+        place = self._data_stores[location], tensor.offset or 0, tensor.length or None
+        stored = StoredTensor(*place, tensor.dtype, tensor.shape.numpy(), tensor.name)
+        return stored if stored.nbytes > LAZY_BYTES else ir.Tensor(stored.numpy(), stored.dtype, name=tensor.name)
 
 
 def _without_weights(data: Any) -> tuple[bytes, dict[int, tuple[int, int]]]:
@@ -70,6 +144,23 @@ def _without_weights(data: Any) -> tuple[bytes, dict[int, tuple[int, int]]]:
         model_parts += [data[model_position : graph.start], wire.header(wire.MODEL_GRAPH, len(body)), body]
         model_position = graph.end
     return b"".join([*model_parts, data[model_position:]]), places
+
+
+def _drop_inferable_types(graph: onnx.GraphProto) -> None:
+    """They are never trusted, and take a third of the time to load."""
+    opaque = [node for node in graph.node if node.domain or node.op_type in ("If", "Loop", "Scan")]
+    needed = {name for node in opaque for name in node.output}
+    kept = [entry for entry in graph.value_info if entry.name in needed]
+    graph.ClearField("value_info")
+    graph.value_info.extend(kept)
+
+
+def _hide_map_types(graph: onnx.GraphProto) -> None:
+    """onnx-ir has no maps, which scikit-learn's classifiers give. They travel as opaque types until written."""
+    for entry in (*graph.input, *graph.output, *graph.value_info):
+        if any(kind.HasField("map_type") for kind in (entry.type, entry.type.sequence_type.elem_type)):
+            hidden = onnx.TypeProto.Opaque(domain=HIDDEN_TYPE, name=entry.type.SerializeToString().hex())
+            entry.type.CopyFrom(onnx.TypeProto(opaque_type=hidden))
 
 
 def _densify(graph: onnx.GraphProto) -> None:
@@ -100,29 +191,6 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
         yield from function.subgraphs()
 
 
-def _attach_external_data(model: ir.Model, source: Source, name: str | None) -> None:
-    stores: dict[str, Store] = {}
-
-    def attached(tensor: Any) -> Any:
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        location = str(tensor.location)
-        if location not in stores:
-            stores[location] = Store(_external_file(source, name, location))
-        place = stores[location], tensor.offset or 0, tensor.length or None
-        stored = StoredTensor(*place, tensor.dtype, tensor.shape.numpy(), tensor.name)
-        return stored if stored.nbytes > LAZY_BYTES else ir.Tensor(stored.numpy(), stored.dtype, name=tensor.name)
-
-    for graph in all_graphs(model):
-        for value in graph.initializers.values():
-            value.const_value = attached(value.const_value)
-        for node in graph:
-            for attribute in list(node.attributes.values()):
-                if isinstance(attribute.value, ir.ExternalTensor):
-                    node.attributes[attribute.name] = ir.AttrTensor(attribute.name, attached(attribute.value))
-    model.meta["data_files"] = [store.path for store in stores.values()]
-
-
 def _external_file(source: Source, name: str | None, location: str) -> Path:
     if source.folder is None or name is None:
         raise ValueError(f"its weights are in the file {location!r}; pass the model's path, so that it can be found")
@@ -137,31 +205,3 @@ def _external_file(source: Source, name: str | None, location: str) -> Path:
     if not isinstance(source.folder, HubRepository) and not any(map(path.resolve().is_relative_to, homes)):
         raise outside
     return path
-
-
-def _check_structure(model: ir.Model) -> None:
-    """Every value is defined, and nodes come after those that they read."""
-    seen: set[ir.Node] = set()
-    in_order = True
-    for node in model.graph.all_nodes():
-        for value in node.inputs:
-            if value is not None:
-                _check_defined(value)
-                in_order &= value.producer() is None or value.producer() in seen
-        seen.add(node)
-    for graph in model.graphs():
-        for value in graph.outputs:
-            _check_defined(value)
-        for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.serde.TensorProtoTensor):
-                value.const_value.numpy()  # raises where the data do not fill the shape
-    if not in_order:
-        try:
-            model.graph.sort()
-        except ValueError:
-            raise ValueError("its graph has a cycle") from None
-
-
-def _check_defined(value: ir.Value) -> None:
-    if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-        raise ValueError(f"nothing produces the value {value.name!r}")

@@ -1,6 +1,8 @@
 """Writing an onnx-ir model, one weight in memory at a time."""
 
 import io
+import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import IO, Any
@@ -9,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from workbench.models import wire
-from workbench.models.onnx_reader import LAZY_BYTES
+from workbench.models.onnx_reader import HIDDEN_TYPE, LAZY_BYTES
 from workbench.models.stored import StoredTensor
 from workbench.runtime.files import PathLike, atomic_write
 from workbench.runtime.options import Runtime
@@ -28,10 +30,11 @@ def write_onnx(model: ir.Model, path: PathLike, external: bool = False) -> None:
     data_path = path.with_name(path.name + ".data")
     while any(data_path.resolve() == used.resolve() for used in model.meta.get("data_files", ())):
         data_path = data_path.with_name(data_path.name + "_")  # the source still needs its own
-    for _, tensor in weights:
-        if isinstance(tensor, StoredTensor):
-            tensor.store.release(path)
-    with atomic_write(path) as file:
+    source = model.meta.get("source")
+    replaces_source = source is not None and source.is_at(path)
+    if source is not None and replaces_source:
+        source.release()
+    with atomic_write(path, durable=replaces_source) as file:  # any other can be made again
         if not weights or not (external or _size(proto, weights) > PROTOBUF_LIMIT):
             _write_inline(proto, weights, file)
             return
@@ -78,9 +81,14 @@ def _skeleton(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
         for value, tensor in large.items():
             value.const_value = ir.ExternalTensor("", 0, 0, tensor.dtype, shape=tensor.shape, name=value.name or "")
         proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError:
+        raise ValueError("The source is not a valid ONNX model: some of its text or fields are damaged.") from None
     finally:
         for value, tensor in large.items():
             value.const_value = tensor
+    for entry in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        if entry.type.opaque_type.domain == HIDDEN_TYPE:
+            entry.type.ParseFromString(bytes.fromhex(entry.type.opaque_type.name))
     by_name = {value.name: tensor for value, tensor in large.items()}
     weights = [(stub, by_name[stub.name]) for stub in proto.graph.initializer if stub.name in by_name]
     for stub, _ in weights:
@@ -105,7 +113,10 @@ def _write_inline(proto: onnx.ModelProto, weights: Weights, file: IO[bytes]) -> 
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
     length = len(graph) + sum(len(head) + size for head, _, size in records)
-    file.write(proto.SerializeToString() + wire.header(wire.MODEL_GRAPH, length) + graph)
+    opening = proto.SerializeToString() + wire.header(wire.MODEL_GRAPH, length)
+    if sys.platform == "linux" and isinstance(file, io.BufferedWriter):
+        os.posix_fallocate(file.fileno(), 0, len(opening) + length)  # a quarter faster, and a full disk shows at once
+    file.write(opening + graph)
     for head, tensor, size in records:
         file.write(head)
         if size:

@@ -1,6 +1,8 @@
 """Weights that stay in their file until something reads them."""
 
+import io
 import os
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -36,13 +38,31 @@ class Store:
         with self._lock:
             self.file.seek(offset)
             data = self.file.read(length)
-        if self._current_stamp() != self._stamp:
-            raise RuntimeError(f"{self.path} was overwritten while its weights were in use. Load it again.")
+        self._check_unchanged()
         return data
 
-    def release(self, path: Path) -> None:
+    def _check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise RuntimeError(f"{self.path} was overwritten while its weights were in use. Load it again.")
+
+    def copy(self, offset: int, length: int, file: IO[bytes]) -> None:
+        end = offset + length
+        if sys.platform == "linux" and self.content is None and isinstance(file, io.BufferedWriter):
+            file.flush()
+            after = file.tell() + length
+            while offset < end and (sent := os.sendfile(file.fileno(), self.file.fileno(), offset, end - offset)):
+                offset += sent
+            file.seek(after)
+            self._check_unchanged()
+        for start in range(offset, end, _COPY_BYTES):
+            file.write(self.read(start, min(_COPY_BYTES, end - start)))
+
+    def is_at(self, path: Path) -> bool:
+        return self.content is None and path.exists() and os.path.samestat(path.stat(), os.fstat(self.file.fileno()))
+
+    def release(self) -> None:
         """Windows cannot replace a file that is open, so there it moves to memory first."""
-        if os.name == "nt" and self.content is None and self.path and path.exists() and path.samefile(self.path):
+        if os.name == "nt":
             self.content = self.read(0, self.size)
             self.file.close()
 
@@ -74,6 +94,4 @@ class StoredTensor(ir.LazyTensor):
         return self.first_bytes(self.nbytes)
 
     def tofile(self, file: IO[bytes]) -> None:
-        size = self.nbytes
-        for start in range(0, size, _COPY_BYTES):
-            file.write(self.store.read(self._offset + start, min(_COPY_BYTES, size - start)))
+        self.store.copy(self._offset, self.nbytes, file)

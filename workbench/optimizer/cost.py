@@ -2,11 +2,10 @@
 
 import onnx_ir as ir
 
-from workbench.optimizer.nodes import attribute
+from workbench.optimizer.nodes import attribute, base_operator
 from workbench.optimizer.shapes import Inference
 from workbench.optimizer.sizes import smallest_count
 
-FUNCTIONS = "workbench.fused"  # the domain of the local functions that target="functions" writes
 _ONE_PER_ELEMENT = {
     "Add",
     "Sub",
@@ -17,12 +16,7 @@ _ONE_PER_ELEMENT = {
     "InstanceNormalization",
     "LayerNormalization",
 }
-_PRODUCTS = {"MatMul", "Gemm", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
-
-
-def base_operator(node: ir.Node) -> str:
-    """The layer inside a fused node: Conv for FusedConv and for the function Conv_Relu."""
-    return node.op_type.partition("_")[0] if node.domain == FUNCTIONS else node.op_type.removeprefix("Fused")
+_PRODUCTS = {"MatMul", "Gemm", "Dense", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"}
 
 
 def multiply_adds(node: ir.Node, facts: Inference) -> int:
@@ -38,7 +32,8 @@ def multiply_adds(node: ir.Node, facts: Inference) -> int:
     if op == "ConvTranspose":
         return smallest_count(first) * smallest_count(second[1:])
     if op in _PRODUCTS:
-        return outputs * smallest_count(first[:1] if attribute(node, "transA") else first[-1:])
+        depth = smallest_count(first[:1] if attribute(node, "transA") else first[-1:])
+        return outputs * (depth + (op == "Dense"))  # Dense is a MatMul and its Add
     if op in ("Attention", "MultiHeadAttention"):
         return 2 * outputs * smallest_count(second[-2:-1])
     return 0

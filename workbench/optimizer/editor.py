@@ -108,6 +108,8 @@ class Editor(Builder):
         return self.op(node.op_type, *inputs, domain=node.domain, **(attributes(node) | changes))
 
     def discard(self) -> None:
+        if not (self.pending or self._new_constants):
+            return
         for node in self.pending:
             _disconnect(node)
         self._drop_weights(self._new_constants)
@@ -116,7 +118,7 @@ class Editor(Builder):
     def commit(self, applied: Rule, node: ir.Node, results: Sequence[ir.Value | None]) -> list[ir.Node] | None:
         """Put `results` in place of the node's outputs. Returns the new nodes, or None if that changes nothing."""
         pairs = [(old, new) for old, new in zip(node.outputs, results, strict=False) if new and self.is_read(old)]
-        if node.op_type == "Identity" and not self.pending and pairs and self._needs_copy(*pairs[0]):
+        if node.op_type == "Identity" and pairs and pairs[0][1] is node.inputs[0] and self._needs_copy(*pairs[0]):
             return None
         claimed: set[ir.Value] = set()
         for index, (old, new) in enumerate(pairs):
@@ -153,15 +155,9 @@ class Editor(Builder):
         return producer.graph is not self.graph and producer not in self.pending
 
     def _substitute(self, old: ir.Value, new: ir.Value, is_fresh: bool) -> None:
-        producer = new.producer()
         if self.is_visible(old) or is_fresh:
             new.name, old.name = old.name, self.fresh_name("replaced")
             new.type, new.shape = old.type, old.shape
-        if is_fresh and producer is not None and producer.domain:  # inference does not know these operators
-            dtype, shape, _ = self.facts[old]
-            self.facts.assume(new, self.facts[old])
-            if dtype and not old.is_graph_output():
-                new.dtype, new.shape = dtype, None if shape is None else ir.Shape([None] * len(shape))
         if old in self.kept:
             self.kept.remove(old)
             self.kept.add(new)

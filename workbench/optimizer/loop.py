@@ -46,7 +46,10 @@ def _sweep(edit: Editor, rules: Sequence[Rule]) -> bool:
     edit.seen.clear()
     edit.declined.clear()
 
+    graphs: list[ir.Graph] = []
+
     def visit(graph: ir.Graph) -> None:
+        graphs.append(graph)
         worklist = list(reversed(graph))
         while worklist:
             node = worklist.pop()
@@ -59,7 +62,7 @@ def _sweep(edit: Editor, rules: Sequence[Rule]) -> bool:
                 worklist += reversed(_apply_first(edit, node, on_any if node.domain else by_operator[node.op_type]))
 
     visit(edit.model.graph)
-    for graph in list(edit.model.graphs()):
+    for graph in graphs:
         for rule in rules:
             if rule.whole_graph:
                 _check_budget(edit)
@@ -82,8 +85,7 @@ def _apply_first(edit: Editor, node: ir.Node, rules: Sequence[Rule]) -> list[ir.
             added = edit.commit(rule, node, [results] if isinstance(results, ir.Value) else results)
             if added is not None:
                 return added
-        if edit.pending:
-            edit.discard()
+        edit.discard()
     return []
 
 

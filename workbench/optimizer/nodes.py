@@ -18,7 +18,13 @@ RANDOM = {
     "Bernoulli",
     "Dropout",
 }
+FUNCTIONS = "workbench.fused"  # the domain of the local functions that target="functions" writes
 _NESTING = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+def base_operator(node: ir.Node) -> str:
+    """The layer inside a fused node: Conv for FusedConv and for the function Conv_Relu."""
+    return node.op_type.partition("_")[0] if node.domain == FUNCTIONS else node.op_type.removeprefix("Fused")
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -91,6 +97,11 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
+def counted_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those in subgraphs too, but no Constant, which is a weight by another name."""
+    return [node for node in model.graph.all_nodes() if node.op_type != "Constant" or node.domain]
+
+
 def with_nested(node: ir.Node) -> Iterator[ir.Node]:
     yield node
     for graph in subgraphs(node):
@@ -99,14 +110,14 @@ def with_nested(node: ir.Node) -> Iterator[ir.Node]:
 
 def settings_key(node: ir.Node) -> tuple[Any, ...]:
     """Equal for nodes with equal attributes. For nodes without subgraphs."""
-    return tuple(sorted((name, _hashable(given.value)) for name, given in node.attributes.items()))
+    return tuple(sorted((name, hashable(given.value)) for name, given in node.attributes.items()))
 
 
-def _hashable(content: Any) -> Any:
+def hashable(content: Any) -> Any:
     if isinstance(content, int | str | bytes):
         return content
     if isinstance(content, tuple | list):
-        return tuple(map(_hashable, content))
+        return tuple(map(hashable, content))
     return tensor_key(content) if hasattr(content, "numpy") else repr(content)  # repr tells 0.0 from -0.0
 
 

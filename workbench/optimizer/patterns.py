@@ -114,3 +114,12 @@ def match_normalization(edit: Editor, value: Any) -> tuple[Any, float] | None:
     variance, epsilon = with_scalar(edit, root.inputs[0], "Add")
     squares = _row_mean_of(edit, variance)
     return (centre.inputs[0], epsilon) if squares and _power(edit, squares, centre.outputs[0]) == 2 else None
+
+
+def ends_a_formula(edit: Editor, node: ir.Node, affine_too: bool) -> bool:
+    """Whether `node` is the last step of a GELU or, with `affine_too`, the gain or bias of a normalization."""
+    if node.op_type in ("Mul", "Div") and match_gelu(edit, node.outputs[0]):
+        return True
+    gains = [node] if node.op_type == "Mul" else [edit.producer(value, "Mul") for value in node.inputs]
+    divides = [edit.producer(value, "Div") for gain in gains if gain for value in gain.inputs]
+    return affine_too and any(divide and edit.producer(divide.inputs[1], "Sqrt") for divide in divides)

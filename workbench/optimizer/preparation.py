@@ -5,9 +5,8 @@ import functools
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from workbench.optimizer.cost import FUNCTIONS
 from workbench.optimizer.editor import Settings
-from workbench.optimizer.nodes import constant_node_tensor, with_nested
+from workbench.optimizer.nodes import FUNCTIONS, constant_node_tensor, with_nested
 from workbench.runtime.checks import near_matches
 
 MAX_INLINED_NODES = 1_000_000

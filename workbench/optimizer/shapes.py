@@ -3,6 +3,7 @@
 Only the graph's inputs are taken at their word. Shapes stored for other values are often stale, and are not trusted.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,8 +11,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from workbench.models.builder import MICROSOFT
 from workbench.optimizer import size_tensors, sizes
-from workbench.optimizer.nodes import attribute, constant_tensor, setting, settings_key, subgraphs, tensor_key
+from workbench.optimizer.nodes import (
+    FUNCTIONS,
+    attribute,
+    base_operator,
+    constant_tensor,
+    setting,
+    settings_key,
+    subgraphs,
+    tensor_key,
+)
 from workbench.optimizer.sizes import Shape, Size
 
 SAME_SHAPE = set(
@@ -48,20 +59,23 @@ class Facts(NamedTuple):
         return None if self.shape is None else len(self.shape)
 
 
+_NOTHING = Facts()
+
+
 class Inference:
     """Facts about a model's values. Call `infer` on nodes in graph order, and again on any that change."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model, self.symbols = model, sizes.Symbols()
         self._facts: dict[ir.Value, Facts] = {}
-        self._assumed: set[ir.Value] = set()
+        self._inferred_from: dict[ir.Node, list[Facts]] = {}
         self._from_onnx: dict[Any, list[Facts]] = {}
         for value in model.graph.inputs:
             self._facts[value] = self._input_facts(value)
 
     def __getitem__(self, value: ir.Value | None) -> Facts:
         if value is None:
-            return Facts()
+            return _NOTHING
         facts = self._facts.get(value)
         if facts is None:
             tensor = constant_tensor(value)
@@ -72,11 +86,6 @@ class Inference:
             facts = self._facts[value] = Facts(tensor.dtype, tuple(tensor.shape.numpy()), content)
         return facts
 
-    def assume(self, value: ir.Value, facts: Facts) -> None:
-        """For the output of an operator from another domain, where the caller knows better."""
-        self._facts[value] = facts
-        self._assumed.add(value)
-
     def forget(self, value: ir.Value) -> None:
         self._facts.pop(value, None)
 
@@ -86,16 +95,24 @@ class Inference:
         return self
 
     def infer(self, node: ir.Node) -> None:
-        if not node.outputs or node.outputs[0] in self._assumed or (node.op_type == "Constant" and not node.domain):
+        if not node.outputs or (node.op_type == "Constant" and not node.domain):
             return
         inputs = [self[value] for value in node.inputs]
-        found = self._standard(node, inputs) if not node.domain and self.model.opset_imports.get("", 0) >= 7 else None
+        if node in self._inferred_from and all(map(operator.is_, inputs, self._inferred_from[node])):
+            return
+        self._inferred_from[node] = inputs
+        if node.domain:
+            found = self._fused(node, inputs)
+        else:
+            found = self._standard(node, inputs) if self.model.opset_imports.get("", 0) >= 7 else None
         for index, value in enumerate(node.outputs):
             facts = found[index] if found and index < len(found) else _declared(value, trust_rank=bool(node.domain))
             if facts.shape is not None and None in facts.shape:
                 shape = tuple(self.symbols[value, i] if size is None else size for i, size in enumerate(facts.shape))
                 facts = Facts(facts.dtype, shape)
-            self._facts[value] = facts
+            old = self._facts.get(value)
+            if old is None or facts.content is not None or old.content is not None or old[:2] != facts[:2]:
+                self._facts[value] = facts  # otherwise the old object stays, and spares its readers the work
 
     def _input_facts(self, value: ir.Value) -> Facts:
         if value.shape is None or _tensor_type(value) is None:
@@ -139,6 +156,25 @@ class Inference:
                 return [Facts(dtype, shape, size_tensors.content_of(node, contents, dtype, shape) if small else None)]
         return found
 
+    def _fused(self, node: ir.Node, inputs: list[Facts]) -> list[Facts] | None:
+        """The nodes that this optimizer writes have the shape of the layer inside them."""
+        op = base_operator(node)
+        if node.domain not in (MICROSOFT, FUNCTIONS) or not inputs:
+            return None
+        if op in ("Gelu", "FastGelu", "QuickGelu") or (node.domain == FUNCTIONS and op.endswith("Normalization")):
+            return [Facts(*inputs[0][:2])]
+        if op == "MultiHeadAttention" and len(inputs) > 2 and inputs[0].rank == inputs[2].rank == 3:
+            return [Facts(inputs[0].dtype, (*(inputs[0].shape or ())[:2], (inputs[2].shape or ())[2]))]
+        if op == "MatMulIntegerToFloat" and len(inputs) > 2:
+            return [Facts(inputs[2].dtype, self._matmul(node, *inputs[:2]))]
+        if op == "MatMulNBits" and inputs[0].shape:
+            return [Facts(inputs[0].dtype, (*inputs[0].shape[:-1], attribute(node, "N")))]
+        if op in ("Conv", "ConvTranspose", "Gemm") or (node.domain == FUNCTIONS and op in ("MatMul", "Dense")):
+            settings = [given for name, given in node.attributes.items() if not name.startswith("activation")]
+            layer = ir.Node("", op.replace("Dense", "MatMul"), [ir.Value(), ir.Value()], settings)
+            return self._standard(layer, inputs[:2])
+        return None
+
     def _ask_onnx(self, node: ir.Node, inputs: list[Facts]) -> list[Facts]:
         if any(value is not None and facts.dtype is None for value, facts in zip(node.inputs, inputs, strict=True)):
             return []
@@ -173,6 +209,10 @@ class Inference:
     def _range(self, node: ir.Node, *bounds: Facts) -> Any:
         start, limit, step = (None if facts.content is None else facts.content.item() for facts in bounds)
         return (limit,) if (start, step) == (0, 1) and isinstance(limit, str) else None
+
+    def _tile(self, node: ir.Node, data: Facts, repeats: Facts) -> Any:
+        known = data.shape is not None and repeats.content is not None and repeats.shape == (data.rank,)
+        return tuple(map(sizes.product, zip(data.shape, repeats.content, strict=True))) if known else None  # type: ignore[arg-type]
 
     def _flatten(self, node: ir.Node, data: Facts) -> Any:
         axis = attribute(node, "axis", 1)
@@ -225,6 +265,17 @@ def _window(inference: Inference, node: ir.Node, data: Facts, *_: Facts) -> Any:
     return None
 
 
+def _convolution(inference: Inference, node: ir.Node, data: Facts, weight: Facts, *_: Facts) -> Any:
+    if data.shape is None and weight.shape:
+        channels = (
+            weight.shape[0] if node.op_type == "Conv" else sizes.product([weight.shape[1], attribute(node, "group", 1)])
+        )
+        return (None, channels, *[None] * (len(weight.shape) - 2))
+    if data.shape and node.op_type == "ConvTranspose" and attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
+        return _convolution(inference, node, Facts(), weight)
+    return None
+
+
 # Where onnx's own inference loses track of symbols.
 _SHARPER: dict[str, Callable[..., Any]] = {
     "Reshape": Inference._reshape,
@@ -232,9 +283,11 @@ _SHARPER: dict[str, Callable[..., Any]] = {
     "ConstantOfShape": Inference._fill,
     "Range": Inference._range,
     "Flatten": Inference._flatten,
+    "Tile": Inference._tile,
     "MatMul": Inference._matmul,
     "Slice": Inference._slice,
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _window),
+    **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
 }
 
 

@@ -74,3 +74,16 @@ def read_lines(path: PathLike, encoding: str = "utf-8-sig") -> list[str]:
     """The lines of a text file that are not blank, without the spaces around them."""
     with open_text(path, encoding) as file:
         return [stripped for line in file if (stripped := line.strip())]
+
+
+def read_arrays(path: PathLike) -> dict[str, Any]:
+    """The arrays of an .npz file, by name."""
+    import zipfile
+
+    import numpy as np
+
+    try:
+        with np.load(path) as arrays:
+            return dict(arrays)
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
+        raise ValueError(f"{path} is not an .npz file of plain arrays. Write one with numpy.savez.") from None

@@ -39,6 +39,7 @@ class Picture:
     text: str
     svg: str = ""
     html: str = ""  # goes below the drawing
+    title: str = ""  # goes above it
     scrolls: bool = False  # keeps its size in a narrow window
 
     def __repr__(self) -> str:
@@ -51,7 +52,8 @@ class Picture:
         source = "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
         style = f"max-width:{'none' if self.scrolls else '100%'};height:auto"
         image = f'<img alt="{escaped(self.text, 200)}" style="{style}" src="{source}">'
-        return f'<div style="overflow-x:auto">{image}</div>{self.html}'
+        title = f"<div><b>{escaped(self.title)}</b></div>" if self.title else ""
+        return f'{title}<div style="overflow-x:auto">{image}</div>{self.html}'
 
     def save(self, path: PathLike) -> None:
         """As .svg, the drawing alone, or as one .html file."""
@@ -64,6 +66,10 @@ class Picture:
         )
         with atomic_write(path) as file:
             file.write((self.svg if suffix == ".svg" else page).encode())
+
+
+def preformatted(text: str) -> str:
+    return '<pre style="white-space:pre-wrap">' + "\n".join(map(escaped, text.split("\n"))) + "</pre>"
 
 
 def html_table(header: list[str], rows: list[list[Any]]) -> str:

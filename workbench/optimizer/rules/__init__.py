@@ -2,6 +2,8 @@
 
 from workbench.optimizer.editor import Rule, Settings
 from workbench.optimizer.rules import (
+    absorb,
+    activations,
     attention,
     branches,
     constants,
@@ -10,6 +12,7 @@ from workbench.optimizer.rules import (
     int8,
     kernels,
     layout,
+    linear,
     noops,
     unused,
 )
@@ -25,11 +28,11 @@ def _all_in(*modules: object) -> list[Rule]:
 def stages(settings: Settings) -> list[list[Rule]]:
     """Each stage's rules join those before it, once these have nothing left to do."""
     lossy = {"float32": [], "int8": [[int8.calibrate], [int8.int8_dense]], "float16": [[float16.float16]]}
-    exact = [
-        _all_in(unused),
-        [*_all_in(noops, constants, branches, layout, duplicates), kernels.gelu, kernels.layer_normalization],
-        [attention.attention] if settings.target == "onnxruntime" else [],
-        [kernels.swish] if settings.target == "onnxruntime" else [],
-    ]
+    for_runtime = settings.target == "onnxruntime"
+    general = [*_all_in(noops, constants, branches, layout, duplicates), kernels.gelu, kernels.layer_normalization]
+    # The attention kernel takes its own factor, and a fused activation would hide its layer from a lossy precision.
+    general += [rule for rule in _all_in(absorb, linear) if not (for_runtime and rule is absorb.distant_factor)]
+    fused = [activations.activation] if settings.target != "onnx" and settings.precision == "float32" else []
+    exact = [_all_in(unused), general, [attention.attention] * for_runtime, fused + [kernels.swish] * for_runtime]
     chosen = [[rule for rule in stage if rule.family in settings.families] for stage in exact]
     return [stage for stage in chosen if stage] + lossy[settings.precision]

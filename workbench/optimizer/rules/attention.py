@@ -44,13 +44,13 @@ def attention(node: ir.Node, edit: Editor) -> ir.Value | None:
     keys, _ = _split_bias(edit, k.source)  # it adds the same to all of a query's scores, which softmax ignores
     # Shares sum to 1, so the values' bias can come afterwards, where it folds into the next layer.
     values, shift = (v.source, None) if zeroes_nan else _split_bias(edit, v.source)
-    mask = bias and _full_mask(edit, bias(), q.source, keys)
-    if edit.opset >= 23 and edit.settings.device == "cpu":
+    is_standard = edit.opset >= 23 and edit.settings.device == "cpu"  # there it is the faster kernel
+    mask = bias and _full_mask(edit, _off_the_floor(edit, bias()) if is_standard else bias(), q.source, keys)
+    if is_standard:
         result = edit.Attention(q.source, keys, values, mask, q_num_heads=heads, kv_num_heads=heads, scale=scale)
     else:
         inputs = (q.source, keys, values, None, None, mask)
         result = edit.op("MultiHeadAttention", *inputs, domain=MICROSOFT, num_heads=heads, scale=scale)
-    edit.facts.assume(result, edit.facts[node.outputs[0]])
     if zeroes_nan:  # a query that sees no key gives 0
         return edit.Where(edit.IsNaN(result), np.zeros((), edit.dtype(result).numpy()), result)
     return result if shift is None else edit.Add(result, shift)
@@ -102,6 +102,11 @@ def _split_bias(edit: Editor, value: ir.Value) -> tuple[ir.Value, ir.Value | Non
         if tensor is not None and len(tensor.shape) == 1 and edit.shape(rest) == edit.shape(value):
             return rest, bias
     return value, None
+
+
+def _off_the_floor(edit: Editor, bias: ir.Value) -> ir.Value:
+    """Attention takes the lowest float as a special mark, and then treats a query that sees no key differently."""
+    return edit.Where(edit.Less(bias, -1e30), edit.Mul(bias, 0.25), bias)
 
 
 def _full_mask(edit: Editor, bias: ir.Value, q: ir.Value, k: ir.Value) -> ir.Value:

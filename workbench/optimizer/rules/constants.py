@@ -54,6 +54,14 @@ def fold(node: ir.Node, edit: Editor) -> list[ir.Value] | None:
     return [edit.constant(array, f"{value.name}.folded") for value, array in zip(node.outputs, arrays, strict=True)]
 
 
+@rule("constants", "Range")
+def scalar_bounds(node: ir.Node, edit: Editor) -> ir.Value | None:
+    """The runtime takes one-element vectors as bounds only while it cannot see their shape, which folding reveals."""
+    if all(edit.shape(value) != (1,) for value in node.inputs):
+        return None
+    return edit.Range(*(edit.Squeeze(value) if edit.shape(value) == (1,) else value for value in node.inputs))
+
+
 def _evaluate(node: ir.Node, inputs: dict[Any, Any], edit: Editor) -> list[np.ndarray] | None:
     """On the runtime, so that rounding and corner cases are the original's. Moving elements needs no runtime."""
     first = inputs.get(node.inputs[0])

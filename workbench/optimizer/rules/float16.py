@@ -27,7 +27,6 @@ def float16(node: ir.Node, edit: Editor) -> ir.Value | None:
         return None
     narrowed = {value: _narrowed(edit, node, value) for value in floats}
     result = edit.repeat(node, *(narrowed.get(value, value) if value else None for value in node.inputs))
-    edit.facts.assume(result, edit.facts[node.outputs[0]]._replace(dtype=_HALF))
     return edit.Cast(result, to=_SINGLE)
 
 

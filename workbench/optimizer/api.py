@@ -1,0 +1,58 @@
+"""wb.optimize."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from workbench.models.onnx_reader import OnnxFile
+from workbench.optimizer.editor import Settings
+from workbench.optimizer.result import OptimizationResult
+from workbench.optimizer.rules import CLEANUP, FAMILIES
+from workbench.runtime import checks
+from workbench.runtime.options import check_device, check_precision
+
+TARGETS = ("onnx", "onnxruntime", "functions")
+
+
+def optimize(
+    source: Any,
+    target: str = "onnx",
+    fuse: bool = True,
+    keep: str | Iterable[str] = (),
+    rules: str | Iterable[str] | None = None,
+    max_rewrites: int | None = None,
+    device: str = "cpu",
+    precision: str = "float32",
+    calibration: Any = None,
+    *,
+    revision: str | None = None,
+    file: str | None = None,
+) -> OptimizationResult:
+    """Rewrite a model so that it gives the same answers with less work. The source is never changed.
+
+    `target` says which nodes the result may hold: standard ones, the runtime's kernels for `device`, or local
+    functions. `fuse=False` only cleans up. `keep` names nodes and values that must survive. `rules` picks among the
+    families unused, noops, constants, linear, activations and kernels. `calibration` is typical feeds, for int8.
+    """
+    checks.one_of("target", target, TARGETS)
+    check_device(device)
+    if device == "auto":
+        from workbench.runtime.session import choose_device
+
+        device = "cpu" if precision == "int8" else choose_device(device)
+    check_precision(precision, device)
+    families = set(FAMILIES if fuse else CLEANUP)
+    if rules is not None:
+        families &= {checks.one_of("each of rules", name, FAMILIES) for name in _names("rules", rules)}
+    if max_rewrites is not None:
+        checks.whole_number("max_rewrites", max_rewrites, least=0)
+    feeds: Any = [] if calibration is None else [calibration] if isinstance(calibration, Mapping) else list(calibration)
+    if feeds and precision != "int8":
+        raise ValueError("calibration applies only to precision='int8'.")
+    if not all(isinstance(feed, Mapping) for feed in feeds):
+        raise TypeError("calibration must be feeds: dicts from each input's name to an array.")
+    settings = Settings(frozenset(families), target, device, precision, _names("keep", keep), feeds, max_rewrites)
+    return OptimizationResult(OnnxFile.of(source, revision, file), settings)
+
+
+def _names(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    return tuple(checks.text(f"each of {argument}", name) for name in ([given] if isinstance(given, str) else given))
