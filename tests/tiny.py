@@ -47,6 +47,39 @@ SENTENCE_FOLDERS = {
     "truncated": {"after": [("Normalize", None)], "settings": {"truncate_dim": 5}},
 }
 
+_TOKENS = {"vocab_size": 24, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
+_LLAMA = _TOKENS | {"model_type": "llama", "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+_LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 96}
+_T5 = _TOKENS | {"model_type": "t5", "d_model": 16, "d_kv": 3, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+_T5 |= {"decoder_start_token_id": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+_STRETCH = {"factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+_BART = {"layers": 2, "attention_heads": 2, "ffn_dim": 24}
+DECODERS = {
+    "gpt2": _TOKENS | {"model_type": "gpt2", "n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 96},
+    "llama": _LLAMA | {"eos_token_id": [2, 7], "tie_word_embeddings": True},
+    "llama3": _LLAMA | {"head_dim": 8, "rope_theta": 100.0, "rope_scaling": _STRETCH | {"rope_type": "llama3"}},
+    "t5": _T5,
+    "flan-t5": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 1},
+    "bart": _TOKENS
+    | {f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in _BART.items()}
+    | {"model_type": "bart", "d_model": 16, "max_position_embeddings": 96, "scale_embedding": True}
+    | {"decoder_start_token_id": 2, "forced_bos_token_id": 0, "forced_eos_token_id": 2},
+}
+PROMPTS = [[3, 4, 5], [9], [*range(3, 24), *range(20, 5, -1)]]
+SEARCHES = [
+    {"beam_size": 1, "max_new_tokens": 10},
+    {"beam_size": 4, "max_new_tokens": 10},
+    {"beam_size": 3, "max_new_tokens": 12, "length_penalty": 0.0, "early_stopping": True},
+    {"beam_size": 3, "max_new_tokens": 12, "length_penalty": 2.0, "early_stopping": "never"},
+    {"beam_size": 3, "max_new_tokens": 12, "length_penalty": -0.5, "min_new_tokens": 4},
+    {"beam_size": 8, "n_best": 2, "max_new_tokens": 40, "min_new_tokens": 30, "no_repeat_ngram_size": 2},
+    {"beam_size": 2, "max_new_tokens": 10, "repetition_penalty": 1.5, "banned": [[5], [4, 4]]},
+]
+
+
+def decoder_folder(folder, name):
+    return checkpoint(folder, DECODERS[name], reference("decoders")[name]["shapes"])
+
 
 def reference(name):
     return json.loads((REFERENCES / f"{name}.json").read_text())

@@ -12,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import tiny
+from reference_search import generate
 
 
 def rounded(array):
@@ -45,9 +46,29 @@ def sentences():
     return recorded
 
 
+def decoders():
+    recorded = {}
+    for name, config in tiny.DECODERS.items():
+        has_encoder = "decoder_start_token_id" in config
+        auto_class = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+        shapes = seeded_model(auto_class, json.loads(json.dumps(config)))[1]
+        shapes |= {"lm_head.weight": shapes["shared.weight"]} if name == "flan-t5" else {}
+        with tempfile.TemporaryDirectory() as folder:
+            model = auto_class.from_pretrained(tiny.checkpoint(Path(folder), config, shapes))
+            found = [[generate(model, prompt, **options) for prompt in tiny.PROMPTS] for options in tiny.SEARCHES]
+        recorded[name] = {"shapes": shapes, "found": found}
+    return recorded
+
+
+def distilgpt2():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    prompt = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")("The old bridge").input_ids
+    return {"The old bridge": generate(model, prompt, max_new_tokens=12)}
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for recorder in (encoders, sentences):
+    for recorder in (encoders, sentences, decoders, distilgpt2):
         if recorder.__name__ in sys.argv[1:] or not sys.argv[1:]:
             lines = [f"{json.dumps(name)}: {json.dumps(content)}" for name, content in recorder().items()]
             (tiny.REFERENCES / f"{recorder.__name__}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

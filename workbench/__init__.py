@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from workbench import views as views
+    from workbench.beam.api import beam_search as beam_search
+    from workbench.beam.generator import SequenceGenerator as SequenceGenerator
     from workbench.embedding.model import EmbeddingModel as EmbeddingModel
     from workbench.embedding.similarity import nearest as nearest
     from workbench.embedding.similarity import similarity as similarity
@@ -20,6 +22,8 @@ _MODULES = {
     "EmbeddingModel": "embedding.model",
     "nearest": "embedding.similarity",
     "similarity": "embedding.similarity",
+    "beam_search": "beam.api",
+    "SequenceGenerator": "beam.generator",
     "optimize": "optimizer.api",
     "diff": "optimizer.difference",
 }

@@ -26,8 +26,8 @@ IMAGE_LAYERS = {
     "instance": lambda net, x: net.InstanceNormalization(x, net.normal("g", 4), net.normal("b", 4)),
 }
 PAIRS = """Add Add, Sub Add, Add Conv, Sub Conv, Mul Mul, Mul Div, Mul Conv, Div same, Mul transposed, norm norm,
-norm Conv, norm depthwise, norm Mul, Conv Mul, Conv Add, Conv Sub, Conv norm, Conv 1x1, 1x1 Conv, same 1x1, depthwise norm,
-transposed norm, instance Mul"""
+norm Conv, norm depthwise, norm Mul, Conv Mul, Conv Add, Conv Sub, Conv norm, Conv 1x1, 1x1 Conv, same 1x1,
+depthwise norm, transposed norm, instance Mul"""
 
 
 @pytest.mark.parametrize("pair", PAIRS.split(","), ids=str.strip)

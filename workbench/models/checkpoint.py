@@ -36,6 +36,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
+    def first(self, *layers: str) -> str:
+        """Tied matrices are stored under only one of their layers' names."""
+        return next((layer for layer in layers if f"{layer}.weight" in self), layers[0])
+
     def shape(self, name: str) -> list[int]:
         if name not in self._places:
             raise ValueError(

@@ -60,6 +60,10 @@ class Layers(Builder):
             gain, bias = self.weight(f"{name}.weight"), self.weight(f"{name}.bias")
             return self.LayerNormalization(x, gain, bias, epsilon=float(epsilon))
 
+    def rms_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        with self.scope(name):
+            return self.RMSNormalization(x, self.weight(f"{name}.weight"), epsilon=float(epsilon))
+
     def activation(self, x: Value, name: str) -> Value:
         if name not in ACTIVATIONS:
             raise ValueError(f"The activation {name!r} is not supported. These are: {', '.join(ACTIVATIONS)}.")
@@ -72,13 +76,17 @@ class Layers(Builder):
         hidden = self.Equal(attention_mask, 0)
         return self.Unsqueeze(self.Where(hidden, MASKED, 0.0), [1, 2])  # [batch, 1, 1, keys]
 
-    def attention(self, q: Value, k: Value, v: Value, bias: Value, heads: int, width: int, dropout: float) -> Value:
+    def attention(
+        self, q: Value, k: Value, v: Value, bias: Value, heads: int, width: int, dropout: float = 0, scaled: bool = True
+    ) -> Value:
         """q, k, v and the result are [batch, tokens, width]."""
         split = [0, 0, heads, width // heads]
         q = self.Transpose(self.Reshape(q, split), perm=[0, 2, 1, 3])  # [batch, heads, tokens, size]
         k = self.Transpose(self.Reshape(k, split), perm=[0, 2, 3, 1])  # [batch, heads, size, tokens]
         v = self.Transpose(self.Reshape(v, split), perm=[0, 2, 1, 3])
-        scores = self.Mul(self.MatMul(q, k), 1 / math.sqrt(width // heads))  # [batch, heads, tokens, tokens]
+        scores = self.Mul(
+            self.MatMul(q, k), 1 / math.sqrt(width // heads) if scaled else 1.0
+        )  # [batch, heads, tokens, tokens]
         shares = self.dropout(self.Softmax(self.Add(scores, bias), axis=-1), dropout)
         return self.Reshape(self.Transpose(self.MatMul(shares, v), perm=[0, 2, 1, 3]), [0, 0, width])
 

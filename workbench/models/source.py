@@ -12,6 +12,7 @@ from workbench.runtime import checks
 from workbench.runtime.cache import cache_folder, digest
 from workbench.runtime.files import read_json, write_json
 
+_HOME_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -148,6 +149,13 @@ class Source:
         if self.folder is None:
             return "the model"
         return str(self.folder.root / self.file) if self.bare and self.file else self.folder.label
+
+    def home(self) -> Folder | None:
+        """Where the settings and the tokenizer are. Hub repositories keep their graphs one level below, in onnx/."""
+        folder = self.folder
+        if folder and self.bare and folder.root.name == "onnx" and not any(map(folder.has, _HOME_FILES)):
+            return Folder(folder.root.parent)
+        return folder
 
     def onnx_file(self, preferred: tuple[str, ...] = ("model.onnx", "onnx/model.onnx")) -> str | None:
         """The chosen graph, else the folder's usual or only one."""

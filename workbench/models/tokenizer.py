@@ -49,8 +49,16 @@ class Tokenizer:
             return [encoding.ids for encoding in self._compiled.encode_batch(texts, **options)]
         return [self._compiled.encode(text, **options).ids for text in texts]
 
+    def spellings(self, phrase: str) -> list[list[int]]:
+        """The ids of a phrase after a space, and then, if they differ, without one."""
+        spaced, bare = self.encode([" " + phrase.strip(), phrase.strip()])
+        return [spaced] if spaced == bare else [spaced, bare]
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._compiled.decode(ids, skip_special_tokens=True)
+
+    def token_id(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
         return [self._compiled.id_to_token(int(token)) or f"<{token}>" for token in ids]
@@ -71,12 +79,8 @@ def find_tokenizer(
     """The tokenizer that the user gave, else the one among the source's files, else None."""
     if given is not None:
         return _given_tokenizer(given, lower_case)
-    if source.folder is None:
-        return None
-    found = _read(source.folder, subfolder, lower_case)
-    if found is None and source.bare and source.folder.root.name == "onnx":  # the layout of hub repositories
-        return _read(Folder(source.folder.root.parent), "", lower_case)
-    return found
+    home = source.home()
+    return _read(home, subfolder, lower_case) if home else None
 
 
 def _given_tokenizer(given: Any, lower_case: bool) -> Tokenizer:

@@ -12,6 +12,7 @@ from workbench.runtime.files import read_lines
 from workbench.runtime.options import Runtime, available_cores
 
 MAX_ROWS = 1024  # kept of each activation
+_BLOCK = 384  # channels whose rounding errors offset each other
 SMOOTHING = 0.6  # how much of a channel's range moves into the weights (SmoothQuant's α)
 
 
@@ -56,6 +57,28 @@ def best_zero_point(rows: np.ndarray) -> int:
     """Where 0 goes in 0..255: low for rows that are mostly positive."""
     choices = np.arange(8, 249, 8)
     return int(choices[np.argmin(_squared_steps(rows, choices[:, None]))])
+
+
+def rounded_weights(weight: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+    """`weight`, already scaled to ±127, as int8.
+
+    With sample rows, each input channel's rounding error is offset in the channels that move with it (as in GPTQ).
+    """
+    if rows is None:
+        return np.rint(weight).astype(np.int8)
+    integers = np.empty(weight.shape, np.int8)
+    for start in range(0, len(weight), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        moments = (rows[:, block].T @ rows[:, block]).astype(np.float64)
+        moments += np.diag(0.1 * np.diag(moments) + 0.1 * np.median(np.diag(moments)) + 1e-20)  # the sample is small
+        spread = np.linalg.cholesky(np.linalg.inv(moments)).astype(np.float32)
+        spread /= np.diag(spread)
+        errors = np.empty(weight[block].shape, np.float32)
+        for channel, exact in enumerate(weight[block]):
+            wanted = exact - spread[channel, :channel] @ errors[:channel]
+            integers[start + channel] = np.rint(wanted).clip(-127, 127)
+            errors[channel] = wanted - integers[start + channel]
+    return integers
 
 
 def _smoothing(rows: np.ndarray, weight: np.ndarray) -> np.ndarray:

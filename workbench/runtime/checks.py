@@ -13,6 +13,11 @@ def near_matches(name: object, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else ""
 
 
+def known_options(given: Iterable[str], known: Collection[str]) -> None:
+    for name in (name for name in given if name not in known):
+        raise TypeError(f"Unknown option {name!r}.{near_matches(name, known)} The options are {', '.join(known)}.")
+
+
 def one_of(argument: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in list(choices):
         raise ValueError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -52,11 +52,7 @@ class Runtime:
         """Check a user's options, and settle "auto" and the number of threads for this machine."""
         from workbench.runtime.session import choose_device
 
-        known = [field.name for field in fields(cls)]
-        for name in options.keys() - known:
-            raise TypeError(
-                f"Unknown option {name!r}. Runtime options: {', '.join(known)}.{checks.near_matches(name, known)}"
-            )
+        checks.known_options(options, [field.name for field in fields(cls)])
         device, precision = options.get("device", "auto"), options.get("precision", "float32")
         check_device(device)
         device = "cpu" if (device, precision) == ("auto", "int8") else choose_device(device)

@@ -5,6 +5,7 @@ from typing import Any
 
 _MODULES = {
     **dict.fromkeys(("explore_pooling", "draw_similarity", "draw_padding"), "embeddings"),
+    **dict.fromkeys(("explore_beams", "draw_tree"), "beams"),
     **dict.fromkeys(("explore_rewrites", "draw_diff", "draw_graph"), "graphs"),
     **dict.fromkeys(("draw_lines", "draw_bars"), "charts"),
     **dict.fromkeys(("Picture", "show_table"), "picture"),

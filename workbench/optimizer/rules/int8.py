@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.models.builder import MICROSOFT
-from workbench.optimizer.calibration import best_zero_point, channel_factors, sample_rows
+from workbench.optimizer.calibration import best_zero_point, channel_factors, rounded_weights, sample_rows
 from workbench.optimizer.editor import Decline, Editor, rule
 from workbench.optimizer.nodes import attribute, constant, constant_tensor, operand
 
@@ -24,6 +24,7 @@ class Rounded(NamedTuple):
     scales: ir.Value
     zero: np.uint8
     factors: np.ndarray | None
+    sample: np.ndarray | None  # of x · factors, from calibration
 
 
 def _is_dense(node: ir.Node) -> bool:
@@ -52,10 +53,10 @@ def int8_dense(node: ir.Node, edit: Editor) -> ir.Value | None:
         raise Decline("its weights are not finite", node)
     if (int8_dense, x, node.graph) not in edit.seen:  # the projections of attention share their input
         edit.seen[int8_dense, x, node.graph] = _quantized_rows(edit, x, len(weight))
-    rows, row_scales, zero, factors = edit.seen[int8_dense, x, node.graph]
+    rows, row_scales, zero, factors, sample = edit.seen[int8_dense, x, node.graph]
     weight = weight if factors is None else weight / factors[:, None]
     scales = np.maximum(np.abs(weight).max(axis=0), np.float32(1e-30)) / 127
-    integers = edit.constant(np.rint(weight / scales).astype(np.int8), f"{node.inputs[1] and node.inputs[1].name}.int8")
+    integers = edit.constant(rounded_weights(weight / scales, sample), f"{node.inputs[1] and node.inputs[1].name}.int8")
     if edit.settings.target == "onnxruntime":
         y = edit.op("MatMulIntegerToFloat", rows, integers, row_scales, scales, zero, domain=MICROSOFT)
     else:
@@ -69,10 +70,13 @@ def _quantized_rows(edit: Editor, x: Any, width: int) -> Rounded:
     producer, sample = x.producer(), edit.memory.get(calibrate, {}).get(x.name)
     floor = _FLOORS.get(producer.op_type) if producer and producer.domain in ("", MICROSOFT) else None
     factors, zero = None, 128 if floor is None else 24
-    if sample is not None and sample.size and np.isfinite(sample).all():
+    if sample is None or not sample.size or not np.isfinite(sample).all():
+        sample = None
+    else:
         readers = [node for node in x.consumers() if _is_dense(node) and node.inputs[0] is x]
         factors = channel_factors(sample, np.hstack([_weight(node) for node in readers])) if floor is None else None
-        zero = best_zero_point(sample if factors is None else sample * factors)
+        sample = sample if factors is None else sample * factors
+        zero = best_zero_point(sample)
     even = x if factors is None else edit.Mul(x, factors)
     above = edit.Mul(edit.with_axes("ReduceMax", even, [-1]), 1 / (255 - zero))
     below = [edit.Mul(edit.with_axes("ReduceMin", even, [-1]), -1 / zero)] if floor is None else []
@@ -82,7 +86,7 @@ def _quantized_rows(edit: Editor, x: Any, width: int) -> Rounded:
         rows = edit.QuantizeLinear(even, scales, zeros, axis=-1, block_size=width)
     else:
         rows = edit.QuantizeLinear(edit.Div(even, scales), 1.0, np.uint8(zero))
-    return Rounded(rows, scales, np.uint8(zero), factors)
+    return Rounded(rows, scales, np.uint8(zero), factors, sample)
 
 
 @rule("precision", whole_graph=True)

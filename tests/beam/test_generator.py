@@ -1,0 +1,100 @@
+"""Checkpoints, against results recorded from transformers."""
+
+import pickle
+
+import pytest
+from numpy.testing import assert_allclose
+
+import tiny
+import workbench as wb
+from workbench.beam import tree_cache
+
+
+def assert_found(beams, expected, tolerance=1e-4):
+    assert [each.ids for each in beams] == [ids for ids, _ in expected]
+    assert_allclose([each.score for each in beams], [score for _, score in expected], rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("name", tiny.DECODERS)
+def test_architectures_match_transformers_alone_and_in_lists(tmp_path, monkeypatch, name):
+    generator = wb.SequenceGenerator(tiny.decoder_folder(tmp_path, name))
+    monkeypatch.setattr(tree_cache, "PREFILL_TOKENS", 1)  # the long prompt takes several runs
+    for options, found in zip(tiny.SEARCHES, tiny.reference("decoders")[name]["found"], strict=True):
+        for prompt, in_a_list, expected in zip(
+            tiny.PROMPTS, generator.generate(tiny.PROMPTS, **options), found, strict=True
+        ):
+            assert_found(generator.generate(prompt, **options), expected)
+            assert_found(in_a_list, expected)
+
+
+def test_cuda(cuda, tmp_path):
+    for name in tiny.DECODERS:
+        generator = wb.SequenceGenerator(tiny.decoder_folder(tmp_path / name, name), device=cuda)
+        found = tiny.reference("decoders")[name]["found"][5]
+        for beams, expected in zip(generator.generate(tiny.PROMPTS, **tiny.SEARCHES[5]), found, strict=True):
+            assert_found(beams, expected)
+
+
+def test_forced_tokens_cost_nothing_and_do_not_finish(tmp_path):
+    best = wb.SequenceGenerator(tiny.decoder_folder(tmp_path, "bart")).generate(
+        [3], max_new_tokens=4, min_new_tokens=4
+    )[0]
+    assert (best.ids[::3], best.token_log_probs[::3], best.finished) == ([0, 2], [0, 0], False)
+
+
+def test_the_context_and_prompts(tmp_path):
+    generator = wb.SequenceGenerator(tiny.decoder_folder(tmp_path, "gpt2"))
+    long, short = generator.generate([[3] * 93, [3] * 90], banned=[2])
+    assert (len(long[0].ids), len(short[0].ids)) == (3, 6)
+    assert generator.generate("")[0] == generator.generate([0])[0] and generator.generate([]) == []
+    assert pickle.loads(pickle.dumps(generator)).generate([5])[0] == generator.generate([5])[0]
+    for prompt, message in [
+        ([3] * 96, "no room"),
+        ([24], "24 tokens"),
+        ("text", "no tokenizer"),
+        ([[3], None], r"prompt\[1\]"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            generator.generate(prompt)
+    with pytest.raises(ValueError, match="end token 99"):
+        wb.SequenceGenerator(tmp_path, eos=99)
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    return wb.SequenceGenerator("distilbert/distilgpt2")
+
+
+def test_distilgpt2_matches_transformers(distilgpt2):
+    assert_found(
+        distilgpt2.generate("The old bridge", max_new_tokens=12), tiny.reference("distilgpt2")["The old bridge"]
+    )
+
+
+def test_dead_branches_free_their_slots(distilgpt2, monkeypatch):
+    sizes, original = [], tree_cache.token_feeds
+    monkeypatch.setattr(tree_cache, "token_feeds", lambda *given: sizes.append(given[3].shape[2]) or original(*given))
+    distilgpt2.generate("The old bridge", 8, 90, min_new_tokens=90)
+    assert max(sizes) < 8 * 90 / 2
+
+
+def test_words_as_users_give_them(distilgpt2):
+    for each in distilgpt2.generate(
+        "The capital of France is", max_new_tokens=10, required=["ice cream"], banned=["the", "a"]
+    ):
+        assert "ice cream" in each.text and not {"the", "a"} & set(each.text.split())
+    best = distilgpt2.generate("One, two, three,", 1, stop="ou")[0]
+    assert (best.text, best.finished) == (" four", True)
+    pieces = distilgpt2.generate("", beam_size=1, max_new_tokens=3, required=[[269, 265]], banned="cat")  # " c", "at"
+    assert len(pieces) == 0
+
+
+def test_int8_does_not_depend_on_the_other_prompts():
+    generator = wb.SequenceGenerator("google-t5/t5-small", precision="int8")
+    prompts = [
+        f"translate English to German: {text}" for text in ("Good morning.", "The train to the coast is late again.")
+    ]
+    together = generator.generate(prompts)
+    assert together[0][0].text == "Guten Morgen."
+    for prompt, beams in zip(prompts, together, strict=True):
+        assert_found(generator.generate(prompt), [(each.ids, each.score) for each in beams])
