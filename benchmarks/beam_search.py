@@ -206,6 +206,7 @@ def perplexity():
 
     rows = []
     for name in (GPT2, SMOL):
+        call(prepare, "peers", name)
         texts, values = json.loads(folder("ids", name).read_text()), []
         for precision in ("float32", "int8"):
             generator = wb.SequenceGenerator(name, precision=precision)

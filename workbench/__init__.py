@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from workbench.embedding.similarity import similarity as similarity
     from workbench.optimizer.api import optimize as optimize
     from workbench.optimizer.difference import diff as diff
+    from workbench.training.checkpoint import Checkpoint as Checkpoint
+    from workbench.training.optimizers import SGD as SGD
+    from workbench.training.optimizers import AdamW as AdamW
+    from workbench.training.session import TrainingSession as TrainingSession
 
 _MODULES = {
     "EmbeddingModel": "embedding.model",
@@ -25,6 +29,10 @@ _MODULES = {
     "beam_search": "beam.api",
     "SequenceGenerator": "beam.generator",
     "optimize": "optimizer.api",
+    "TrainingSession": "training.session",
+    "Checkpoint": "training.checkpoint",
+    "AdamW": "training.optimizers",
+    "SGD": "training.optimizers",
     "diff": "optimizer.difference",
 }
 __all__ = list(_MODULES)

@@ -30,7 +30,8 @@ def test_binding_keeps_buffers_on_the_device():
     runtime = Runtime.choose()
     binding, total = Session(ADD, runtime).binding(), Buffer(np.zeros(2, "f"), runtime)
     binding.feed({"x": np.float32([1, 2]), "z": Buffer(np.float32([10, 20]), runtime)})
-    assert binding.run(["w"], {"y": total})[0].tolist() == [-1, -2]
+    binding.write_to({"y": total})
+    assert binding.run(["w"])[0].tolist() == [-1, -2]
     assert total.read().tolist() == [11, 22]
 
 

@@ -67,7 +67,7 @@ class TreeDecoder:
 
     def _bind(self) -> None:
         self._binding.feed(self._sources | {f"cache_{index}": cache for index, cache in enumerate(self._caches)})
-        self._updates = {f"updated_{index}": cache for index, cache in enumerate(self._caches)}
+        self._binding.write_to({f"updated_{index}": cache for index, cache in enumerate(self._caches)})
 
     def start(self) -> list[np.ndarray]:
         """The prompts are aligned at their ends, and run a stretch at a time. Token i takes slot i + 1."""
@@ -117,7 +117,7 @@ class TreeDecoder:
         if self._source_mask is not None:
             feeds["source_mask"] = np.repeat((self._source_mask == 0)[:, None, None] * MASKED, ids.shape[1], axis=2)
         self._binding.feed({name: np.ascontiguousarray(array) for name, array in feeds.items()})
-        return self._binding.run(["log_probs"], self._updates)[0]
+        return self._binding.run(["log_probs"])[0]
 
     def _grow(self, more: int) -> None:
         self._slot_positions = _lengthened(self._slot_positions, more, 1)
@@ -132,7 +132,7 @@ class TreeDecoder:
         self._replace_caches(lambda cache: cache[live])
 
     def _replace_caches(self, change: Any) -> None:
-        self._binding, self._updates = self._session.binding(), {}  # lets each old cache go as its successor comes
+        self._binding = self._session.binding()  # lets each old cache go as its successor comes
         for index, cache in enumerate(self._caches):
             self._caches[index] = Buffer(change(cache.read()), self._runtime)
         self._bind()

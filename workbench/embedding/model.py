@@ -22,8 +22,6 @@ from workbench.runtime.files import PathLike
 from workbench.runtime.options import Runtime
 from workbench.runtime.progress import Progress
 
-DEFAULT_MAX_LENGTH = 512  # where neither the model nor its tokenizer says
-
 
 class TokenVectors(NamedTuple):
     tokens: list[str]
@@ -98,10 +96,7 @@ class EmbeddingModel:
     def max_length(self, max_length: int | None) -> None:
         tokenizer, longest = self._tokenizer, self._encoder.longest
         if max_length is None:
-            positions = self._located.config.get("max_position_embeddings") or longest
-            stated = [limit for limit in (tokenizer and tokenizer.max_length, positions) if limit and limit > 0]
-            max_length = self._spec.max_length or min(stated, default=DEFAULT_MAX_LENGTH)
-            max_length = min(max_length, longest or max_length)
+            max_length = self._located.max_length(self._spec, tokenizer and tokenizer.max_length, longest)
         special = len(tokenizer.prefix + tokenizer.suffix) if tokenizer else 0
         self._max_length = checks.whole_number("max_length", max_length, special + 1, longest)
 

@@ -61,12 +61,12 @@ class Builder:
         finally:
             self.prefix = outer
 
-    def input(self, name: str, dtype: Any, shape: Sequence[Any] | None) -> ir.Value:
+    def input(self, name: str, dtype: Any, shape: Any) -> ir.Value:
         value = ir.val(self.fresh_name(name), _element_type(dtype), None if shape is None else list(shape))
         self.graph.inputs.append(value)
         return value
 
-    def output(self, value: ir.Value, name: str, dtype: Any, shape: Sequence[Any] | None) -> ir.Value:
+    def output(self, value: ir.Value, name: str, dtype: Any, shape: Any) -> ir.Value:
         if value.producer() is None or value.is_graph_output():
             value = self.op("Identity", value)
         value.name, value.dtype = self.fresh_name(name), _element_type(dtype)
@@ -78,9 +78,12 @@ class Builder:
         """Their names become free for new ones."""
         for value in dict.fromkeys(self.graph.outputs):
             if value.producer() is not None:
-                self._taken.discard(value.name)
-                value.name = self.fresh_name(f"{value.name}/inner")
+                self.free_name(value)
         self.graph.outputs.clear()
+
+    def free_name(self, value: ir.Value) -> None:
+        self._taken.discard(value.name)
+        value.name = self.fresh_name(f"{value.name}/inner")
 
     def constant(self, content: Any, name: str | None = None) -> ir.Value:
         if not hasattr(content, "numpy"):  # not yet a tensor of onnx-ir

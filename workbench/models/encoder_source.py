@@ -8,6 +8,8 @@ from workbench.models.safetensors_files import no_weights, weight_files
 from workbench.models.sentence_spec import SentenceSpec, read_spec
 from workbench.models.source import Source
 
+DEFAULT_MAX_LENGTH = 512  # where neither the model nor its tokenizer says
+
 
 @dataclass(frozen=True)
 class EncoderSource:
@@ -38,6 +40,13 @@ class EncoderSource:
             f"Export any other with `optimum-cli export onnx --model {folder.label} --task feature-extraction out/` "
             "and pass that folder."
         )
+
+    def max_length(self, spec: SentenceSpec, of_tokenizer: Any, of_graph: int | None) -> int:
+        """Where sentence-transformers would cut a text."""
+        positions = self.config.get("max_position_embeddings") or of_graph
+        stated = [limit for limit in (of_tokenizer, positions) if limit and limit > 0]
+        length = spec.max_length or min(stated, default=DEFAULT_MAX_LENGTH)
+        return min(length, of_graph or length)
 
     def fingerprint(self) -> list[Any] | None:
         """None for a graph in memory."""

@@ -59,7 +59,10 @@ class OnnxFile:
     @classmethod
     def of(cls, source: Any, revision: str | None = None, file: str | None = None) -> "OnnxFile":
         """For the calls that take any one graph."""
-        found = open_source(source, revision, file)
+        return cls.within(open_source(source, revision, file))
+
+    @classmethod
+    def within(cls, found: Source) -> "OnnxFile":
         name = found.onnx_file()
         if found.folder is not None and name is None:
             raise FileNotFoundError(

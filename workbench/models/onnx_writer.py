@@ -49,16 +49,16 @@ def write_onnx(model: ir.Model, path: PathLike, external: bool = False) -> None:
             file.flush()  # a full disk shows before either file is replaced
 
 
-def load_session(model: ir.Model, runtime: Runtime) -> Session:
+def load_session(model: ir.Model, runtime: Runtime, rests: bool = False) -> Session:
     """A session for a graph in memory, as it is."""
     proto, weights = _skeleton(model)
     if _size(proto, weights) < PROTOBUF_LIMIT // 8:
         buffer = io.BytesIO()
         _write_inline(proto, weights, buffer)
-        return Session(buffer.getvalue(), runtime)
+        return Session(buffer.getvalue(), runtime, rests)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         write_onnx(model, Path(folder) / "model.onnx", external=True)
-        return Session(Path(folder) / "model.onnx", runtime)
+        return Session(Path(folder) / "model.onnx", runtime, rests)
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

@@ -71,8 +71,8 @@ def table_sizes(graph: ir.Graph, roles: dict[str, ir.Value]) -> dict[str, int]:
     others = []
     for node in graph:
         data = node.inputs[0] if node.op_type == "Gather" and not node.attributes.get_int("axis") else None
-        table = data.const_value if data is not None else None
-        if table is None or len(table.shape) != 2:
+        table: Any = data and (data.const_value or (data.is_graph_input() and data))  # an input, in training
+        if not table or table.shape is None or len(table.shape) != 2 or not table.shape.is_static():
             continue
         index: Any = node.inputs[1]
         while (producer := index.producer()) and producer.op_type in _PASS_THROUGH:

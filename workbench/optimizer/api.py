@@ -42,7 +42,7 @@ def optimize(
     check_precision(precision, device)
     families = set(FAMILIES if fuse else CLEANUP)
     if rules is not None:
-        families &= {checks.one_of("each of rules", name, FAMILIES) for name in _names("rules", rules)}
+        families &= {checks.one_of("each of rules", name, FAMILIES) for name in checks.names("rules", rules)}
     if max_rewrites is not None:
         checks.whole_number("max_rewrites", max_rewrites, least=0)
     feeds: Any = [] if calibration is None else [calibration] if isinstance(calibration, Mapping) else list(calibration)
@@ -50,9 +50,5 @@ def optimize(
         raise ValueError("calibration applies only to precision='int8'.")
     if not all(isinstance(feed, Mapping) for feed in feeds):
         raise TypeError("calibration must be feeds: dicts from each input's name to an array.")
-    settings = Settings(frozenset(families), target, device, precision, _names("keep", keep), feeds, max_rewrites)
+    settings = Settings(frozenset(families), target, device, precision, checks.names("keep", keep), feeds, max_rewrites)
     return OptimizationResult(OnnxFile.of(source, revision, file), settings)
-
-
-def _names(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(checks.text(f"each of {argument}", name) for name in ([given] if isinstance(given, str) else given))

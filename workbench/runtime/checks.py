@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def near_matches(name: object, known: Iterable[str]) -> str:
     """A sentence that suggests spellings from `known`, or nothing."""
@@ -46,6 +48,13 @@ def real_number(argument: str, value: Any, least: float = -math.inf, below: floa
     return float(value)
 
 
+def seed(value: Any) -> np.random.Generator:
+    """From None, a whole number or a NumPy Generator."""
+    return np.random.default_rng(
+        value if value is None or isinstance(value, np.random.Generator) else whole_number("seed", value, 0)
+    )
+
+
 def text(argument: str, value: Any) -> str:
     """`value`, if it is a string that UTF-8 can hold."""
     if not isinstance(value, str):
@@ -59,6 +68,11 @@ def text(argument: str, value: Any) -> str:
                 "Read the text again with its right encoding."
             ) from None
     return value
+
+
+def names(argument: str, given: str | Iterable[str]) -> tuple[str, ...]:
+    """One name or several."""
+    return tuple(text(f"each of {argument}", name) for name in ([given] if isinstance(given, str) else given))
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

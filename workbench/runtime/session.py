@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -54,13 +54,15 @@ class Port:
 class Session:
     """A graph loaded on one device. `run` may be called from several threads."""
 
-    def __init__(self, model: Path | bytes, runtime: Runtime) -> None:
+    def __init__(self, model: Path | bytes, runtime: Runtime, rests: bool = False) -> None:
         self.runtime = runtime
         options = ort.SessionOptions()
         options.graph_optimization_level = _LEVELS[runtime.optimization]
         options.intra_op_num_threads = runtime.threads
         options.log_severity_level = _FATAL_ONLY
         options.enable_mem_pattern = False  # it keeps a plan and a block for every input shape that it meets
+        if rests:  # its threads stop spinning after each run, and leave the cores to other work
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if runtime.precision == "int8" and _int8_saturates():  # the exact kernels take twice as long
             options.add_session_config_entry("session.x64quantprecision", "1")
         with _clear_errors("load the model"):
@@ -92,11 +94,23 @@ class Buffer:
     """A tensor that stays on the device between runs. On the CPU it is the given array's own memory."""
 
     def __init__(self, array: np.ndarray, runtime: Runtime) -> None:
-        self._host = None if runtime.on_cuda else array
+        self._host, self.dtype = None if runtime.on_cuda else array, array.dtype
         self.value = ort.OrtValue.ortvalue_from_numpy(array, *_placement(runtime))
 
     def read(self) -> np.ndarray:
         return self.value.numpy() if self._host is None else self._host
+
+    def write(self, array: np.ndarray) -> None:
+        if array is not self._host:
+            self.value.update_inplace(array)
+
+
+class View(NamedTuple):
+    """A tensor within a flat buffer."""
+
+    buffer: Buffer
+    start: int
+    shape: tuple[int, ...]
 
 
 class Binding:
@@ -105,27 +119,41 @@ class Binding:
     def __init__(self, session: Session) -> None:
         self._owner = session
         self._io = session._session.io_binding()
-        self._alive: dict[str, Any] = {}  # the runtime holds bare pointers
+        self._inputs: dict[str, Any] = {}  # kept alive: the runtime holds bare pointers
+        self._outputs: dict[str, Any] = {}  # in the order in which the runtime lists them
+        self._places: dict[str, int] = {}
 
-    def feed(self, feeds: Mapping[str, np.ndarray | Buffer]) -> None:
-        self._alive.update(feeds)
+    def feed(self, feeds: Mapping[str, np.ndarray | Buffer | View]) -> None:
+        self._inputs.update(feeds)
         for name, tensor in feeds.items():
-            if isinstance(tensor, Buffer):
-                self._io.bind_ortvalue_input(name, tensor.value)
-            else:
+            if isinstance(tensor, np.ndarray):
                 self._io.bind_cpu_input(name, tensor)
+            else:
+                self._io.bind_input(name, *self._located(tensor))
 
-    def run(self, fetch: Sequence[str], into: Mapping[str, Buffer] | None = None) -> list[np.ndarray]:
-        """Write the outputs in `into` to their buffers, and bring those in `fetch` to the host."""
-        self._io.clear_binding_outputs()
+    def write_to(self, targets: Mapping[str, Buffer | View]) -> None:
+        """From now on, these outputs go straight into these tensors."""
+        self._outputs.update(targets)
+        for name, tensor in targets.items():
+            self._io.bind_output(name, *self._located(tensor))
+
+    def _located(self, tensor: Buffer | View) -> tuple[Any, ...]:
+        buffer, start, shape = tensor if isinstance(tensor, View) else (tensor, 0, tensor.value.shape())
+        address = buffer.value.data_ptr() + start * buffer.dtype.itemsize
+        return *_placement(self._owner.runtime), buffer.dtype.type, list(shape), address
+
+    def run(self, fetch: Sequence[str]) -> list[np.ndarray]:
+        """The outputs in `fetch`, on the host."""
         for name in fetch:
-            self._io.bind_output(name, "cpu")
-        for name, buffer in (into or {}).items():
-            self._io.bind_ortvalue_output(name, buffer.value)
-        with _clear_errors("run the model"):
+            self._io.bind_output(name, "cpu")  # afresh, since its shape may have changed
+            if name not in self._outputs:
+                self._places[name], self._outputs[name] = len(self._outputs), None
+        try:
             self._owner._session.run_with_iobinding(self._io, self._owner._quiet)
+        except Exception as error:
+            raise _explained("run the model", error) from None
         results = self._io.get_outputs_as_ortvaluevector()
-        return [results[index].numpy() for index in range(len(fetch))]
+        return [results[self._places[name]].numpy() for name in fetch]
 
 
 def choose_device(device: str) -> str:

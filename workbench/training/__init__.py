@@ -1,0 +1,1 @@
+"""Training ONNX models on stock ONNX Runtime."""

@@ -1,0 +1,81 @@
+"""What a gradient rule is written with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.models.builder import Builder
+from workbench.optimizer.shapes import Inference
+
+Value = ir.Value
+# (g, node, gradient of each output) -> the gradient of each input, or of the first alone. None where there is none.
+Rule = Callable[..., Any]
+
+
+class NoGradient(Exception):
+    """Raised by a rule, with the setting of its node that it cannot handle."""
+
+
+class Backward(Builder):
+    """`float_type` follows the node that is being differentiated."""
+
+    def __init__(self, model: ir.Model) -> None:
+        super().__init__(model)
+        self.facts = Inference(model).infer_all()
+
+    def rank(self, value: Any) -> int:
+        rank = self.facts[value].rank
+        if rank is None:
+            raise NoGradient(f"the rank of {value.name!r} is unknown")
+        return rank
+
+    def size(self, value: Any, axis: int) -> Value:
+        """As a vector of one element."""
+        return self.Gather(self.Shape(value), [axis])
+
+    def join(self, *parts: Any) -> Value:
+        return self.Concat(*parts, axis=0)
+
+    def real(self, value: Value) -> Value:
+        return self.Cast(value, to=ir.DataType.from_numpy(np.dtype(self.float_type)))
+
+    def filled(self, shape: Value, number: float = 0) -> Value:
+        return self.ConstantOfShape(shape, value=ir.tensor(np.array([number], self.float_type)))
+
+    def shaped_as(self, value: Value, like: Any) -> Value:
+        return self.Reshape(value, self.Shape(like), allowzero=1)
+
+    def total(self, value: Value, axes: Any, keep: bool = True) -> Value:
+        return self.ReduceSum(value, axes, keepdims=int(keep))
+
+    def swapped(self, value: Any, rank: int) -> Value:
+        return self.Transpose(value, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+    def extra_output(self, node: ir.Node, index: int) -> Value:
+        """An optional output of the forward node, such as a mean that it works out anyway."""
+        node.resize_outputs(max(len(node.outputs), index + 1))
+        for value in node.outputs:
+            value.name = value.name or self.fresh_name(f"{node.name}:extra")
+        return node.outputs[index]
+
+    def unbroadcast(self, gradient: Value, operand: Any, result: Any, shapes: Sequence[Any] = ()) -> Value:
+        """Sum over the axes along which `operand` was stretched to the shape of `result`."""
+        own, full = shapes or (self.facts[operand].shape, self.facts[result].shape)
+        if own is not None and full is not None:
+            padded = (1,) * (len(full) - len(own)) + tuple(own)
+            stretched = [axis for axis, size in enumerate(padded) if size != full[axis]]
+            if all(padded[axis] == 1 for axis in stretched):
+                summed = self.total(gradient, stretched) if stretched else gradient
+                return summed if len(own) == len(full) else self.shaped_as(summed, operand)
+        sizes, wanted = self.Shape(gradient), self.Shape(operand)  # only the run can tell
+        ones = self.Expand([1], self.Sub(self.Shape(sizes), self.Shape(wanted)))
+        axes = self.Reshape(self.NonZero(self.Sub(sizes, self.join(ones, wanted))), [-1])
+        return self.shaped_as(self.ReduceSum(gradient, axes, noop_with_empty_axes=1), operand)
+
+    def scattered(self, gradient: Value, indices: Value, like: Any) -> Value:
+        """Each element of `gradient`, added at its flat index into zeros of the shape of `like`."""
+        zeros = self.filled(self.Unsqueeze(self.Size(like), [0]))
+        flat = [self.Reshape(value, [-1]) for value in (indices, gradient)]
+        return self.shaped_as(self.ScatterElements(zeros, *flat, reduction="add"), like)

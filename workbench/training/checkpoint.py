@@ -1,0 +1,232 @@
+"""Checkpoints: parameters, properties and the optimizer's state, with or without a session."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from workbench.runtime import checks
+from workbench.runtime.files import PathLike, atomic_write
+
+FORMAT_KEY, FORMAT_VERSION = "workbench.checkpoint", 1
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Progress:
+    """What a run needs, besides its parameters, to go on exactly as it would have."""
+
+    settings: dict[str, Any]  # step and learning_rate; if known, optimizer, schedule and random
+    moments: list[Arrays] = field(default_factory=list)
+    gradients: Arrays = field(default_factory=dict)  # summed, but not yet applied
+
+
+class Contents(Protocol):
+    """Where a checkpoint's arrays live: in a file's copy, or in a session's buffers."""
+
+    trainable: list[str]
+
+    def read(self) -> Arrays: ...
+    def write(self, arrays: Arrays) -> None: ...
+    def progress(self) -> Progress | None: ...
+
+
+@dataclass
+class Stored:
+    arrays: Arrays
+    trainable: list[str]
+    saved_progress: Progress | None = None
+
+    def read(self) -> Arrays:
+        return self.arrays
+
+    def write(self, arrays: Arrays) -> None:
+        self.arrays |= arrays
+
+    def progress(self) -> Progress | None:
+        return self.saved_progress
+
+
+class Parameters(Mapping[str, np.ndarray]):
+    """Reading gives a copy. Assign to change one."""
+
+    def __init__(self, checkpoint: "Checkpoint") -> None:
+        self._checkpoint = checkpoint
+
+    def _find(self, name: str) -> np.ndarray:
+        arrays = self._checkpoint.contents.read()
+        if name not in arrays:
+            raise KeyError(f"There is no parameter {name!r}.{checks.near_matches(name, arrays)}")
+        return arrays[name]
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._find(name).copy()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        old = self._find(name)
+        self._checkpoint.contents.write({name: checked_numbers(f"parameter {name!r}", value, old.dtype, old.shape)})
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._checkpoint.contents.read()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._checkpoint.contents.read())
+
+    def __len__(self) -> int:
+        return len(self._checkpoint.contents.read())
+
+    def __repr__(self) -> str:
+        return f"Parameters({checks.listing(self)})"
+
+
+def checked_numbers(what: str, value: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf":
+        raise TypeError(f"{what} must hold numbers, not {array.dtype}.")
+    if array.shape != shape:
+        raise ValueError(f"{what} must have the shape {list(shape)}, not {list(array.shape)}.")
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype, order="C")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{what} holds NaN or infinity.")
+    return array
+
+
+class Properties(MutableMapping[str, int | float | str]):
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._values: dict[str, int | float | str] = {}
+        self.update(given)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        checks.text("A property's name", name)
+        if isinstance(value, bool) or not isinstance(value, str | Real):
+            raise TypeError(f"Property {name!r} must be an int, a float or a str, not {type(value).__name__}.")
+        if isinstance(value, Integral):
+            self._values[name] = checks.whole_number(f"Property {name!r}", value, -(2**63), 2**63 - 1)
+        else:
+            self._values[name] = (
+                str(checks.text(f"Property {name!r}", value)) if isinstance(value, str) else float(value)
+            )
+
+    def __getitem__(self, name: str) -> int | float | str:
+        return self._values[name]
+
+    def __delitem__(self, name: str) -> None:
+        del self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+class Checkpoint:
+    def __init__(self, contents: Contents, properties: Mapping[str, Any] | None = None) -> None:
+        self.contents, self.properties = contents, Properties(properties or {})
+
+    @property
+    def parameters(self) -> Parameters:
+        return Parameters(self)
+
+    @classmethod
+    def load(cls, source: PathLike | bytes) -> Self:
+        """From a file or its bytes, in the native format or in ONNX Runtime's."""
+        from workbench.training import runtime_format
+
+        if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+            raise TypeError(f"A checkpoint is a path, bytes or a wb.Checkpoint, not {type(source).__name__}.")
+        is_path = isinstance(source, str | os.PathLike)
+        data = Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else bytes(source)
+        try:
+            stored, properties = (runtime_format.read if data[4:8] == runtime_format.IDENTIFIER else _read_native)(data)
+            _check_consistent(stored)
+            return cls(stored, properties)
+        except (ValueError, LookupError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+            label = source if is_path else "The data"
+            raise ValueError(
+                f"{label!s} is not a usable checkpoint: it is cut short, damaged or of another kind ({error})."
+            ) from None
+
+    def save(self, path: PathLike, include_optimizer_state: bool = True, format: str = "safetensors") -> None:
+        """`format="onnxruntime"` writes what ONNX Runtime's training package reads."""
+        from workbench.training import runtime_format
+
+        checks.one_of("format", format, ("safetensors", "onnxruntime"))
+        data = (_native_bytes if format == "safetensors" else runtime_format.to_bytes)(
+            self._snapshot(include_optimizer_state), dict(self.properties)
+        )
+        with atomic_write(path) as file:
+            file.write(data)
+
+    def _snapshot(self, with_progress: bool) -> Stored:
+        contents = self.contents
+        return Stored(contents.read(), contents.trainable, contents.progress() if with_progress else None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).load, (_native_bytes(self._snapshot(True), dict(self.properties)),)
+
+    def __repr__(self) -> str:
+        arrays, progress = self.contents.read(), self.contents.progress()
+        state = "no optimizer state" if progress is None else f"at step {progress.settings['step']:,}"
+        return (
+            f"Checkpoint({sum(array.size for array in arrays.values()):,} numbers in {len(arrays)} parameters, {state})"
+        )
+
+
+def _native_bytes(stored: Stored, properties: dict[str, Any]) -> bytes:
+    progress, groups = stored.saved_progress, {"parameter": stored.arrays}
+    header = {
+        "version": FORMAT_VERSION,
+        "order": list(stored.arrays),
+        "trainable": stored.trainable,
+        "properties": properties,
+    }
+    if progress is not None:
+        header |= {"progress": progress.settings, "moments": len(progress.moments)}
+        groups |= {f"moment{index}": arrays for index, arrays in enumerate(progress.moments)} | {
+            "gradient": progress.gradients
+        }
+    tensors = {f"{kind}/{name}": array for kind, arrays in groups.items() for name, array in arrays.items()}
+    return safetensors.numpy.save(tensors, metadata={FORMAT_KEY: json.dumps(header)})
+
+
+def _read_native(data: bytes) -> tuple[Stored, dict[str, Any]]:
+    tensors = safetensors.numpy.load(data)
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    if FORMAT_KEY not in metadata:
+        raise ValueError("it holds tensors, but no training checkpoint")
+    header = json.loads(metadata[FORMAT_KEY])
+    if header["version"] != FORMAT_VERSION:
+        raise ValueError(f"its format is version {header['version']}, which needs a newer release of Workbench")
+
+    def group(kind: str) -> Arrays:
+        return {name: tensors[f"{kind}/{name}"] for name in header["order"] if f"{kind}/{name}" in tensors}
+
+    stored = Stored({name: tensors[f"parameter/{name}"] for name in header["order"]}, list(header["trainable"]))
+    if "progress" in header:
+        moments = [group(f"moment{index}") for index in range(min(header["moments"], 2))]
+        stored.saved_progress = Progress(header["progress"], moments, group("gradient"))
+    return stored, header["properties"]
+
+
+def _check_consistent(stored: Stored) -> None:
+    progress = stored.saved_progress
+    if not stored.arrays.keys() >= set(stored.trainable):
+        raise ValueError("it lists a parameter that it lacks")
+    if progress is not None:
+        checks.whole_number("its step", progress.settings["step"], 0)
+        checks.real_number("its learning rate", progress.settings["learning_rate"], 0)
+        for arrays in (*progress.moments, progress.gradients):
+            if any(array.shape != stored.arrays[name].shape for name, array in arrays.items()):
+                raise ValueError("its optimizer state does not fit its parameters")

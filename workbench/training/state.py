@@ -1,0 +1,145 @@
+"""Everything that changes as a model trains. It is what a session's checkpoint reads and writes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.runtime import checks
+from workbench.runtime.options import Runtime
+from workbench.training.checkpoint import Arrays, Contents, Progress
+from workbench.training.network import common_type
+from workbench.training.optimizers import LinearSchedule, Optimizer
+from workbench.training.store import Flat, RowStore, Store
+
+
+class State:
+    """`by_rows` names weights of which a step touches only some rows. They stay on the host."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Any],
+        trainable: list[str],
+        by_rows: list[str],
+        optimizer: Optimizer | None,
+        runtime: Runtime,
+        seed: Any,
+    ) -> None:
+        self.trainable, self.optimizer, self.dtype = trainable, optimizer, common_type(weights)
+        self.shapes = {name: tuple(map(int, weight.shape)) for name, weight in weights.items()}
+
+        def flat(names: Any, place: Runtime = runtime) -> Flat:
+            return Flat({name: shape for name, shape in self.shapes.items() if name in names}, self.dtype, place)
+
+        self.dense = Store(flat(set(trainable) - set(by_rows)), optimizer)
+        self.rows = RowStore(flat(set(trainable) & set(by_rows), replace(runtime, device="cpu")), optimizer)
+        self.fixed = flat(weights.keys() - trainable)
+        self._stores = [self.dense, self.rows] if self.rows.weights.size else [self.dense]
+        self.write(
+            {
+                name: _Loaded(weight) if isinstance(weight.dtype, ir.DataType) else weight
+                for name, weight in weights.items()
+            }
+        )
+        self.step, self.learning_rate = 0, optimizer.learning_rate if optimizer else 0.0
+        self.schedule: LinearSchedule | None = None
+        self.random = np.random.default_rng(checks.seed(seed).integers(2**63, size=4))
+        self.has_gradients = self.gradients_are_new = False
+
+    def read(self) -> Arrays:
+        found = self.fixed.read() | self.dense.weights.read() | self.rows.weights.read()
+        return {name: found[name] for name in self.shapes}
+
+    def write(self, arrays: Mapping[str, Any]) -> None:
+        for flat in (self.fixed, self.dense.weights, self.rows.weights):
+            flat.write(arrays)
+
+    def gradients(self) -> Arrays:
+        found = self.dense.gradients.read() | self.rows.gradients.read()
+        return {name: found[name] if self.has_gradients else np.zeros_like(found[name]) for name in self.trainable}
+
+    def reset_gradients(self) -> None:
+        self.has_gradients = self.gradients_are_new = False
+        self.rows.reset()
+
+    def apply_gradients(self, max_norm: float | None) -> None:
+        assert self.optimizer is not None
+        norm = math.sqrt(sum(store.squared_norm() for store in self._stores))
+        clip = 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
+        if not norm * clip < 1e19:  # past this, a square overflows
+            names = [name for name, gradient in self.gradients().items() if not (np.abs(gradient) < 1e15).all()]
+            raise FloatingPointError(
+                f"The gradient of {checks.listing(names)} is not finite, or is about to overflow, so the weights were "
+                "left as they are. Call lazy_reset_grad, and lower the learning rate or check the data."
+            )
+        numbers = self.optimizer.numbers(self.learning_rate, self.step + 1, clip)
+        self.step, self.gradients_are_new = self.step + 1, False
+        for store in self._stores:
+            store.update(numbers)
+
+    def progress(self) -> Progress | None:
+        if self.optimizer is None:
+            return None
+        settings: dict[str, Any] = {"step": self.step, "learning_rate": self.learning_rate, "schedule": self.schedule}
+        settings |= {
+            "optimizer": [type(self.optimizer).__name__, asdict(self.optimizer)],
+            "random": self.random.bit_generator.state,
+        }
+        moments = [
+            dense.read() | rows.read() for dense, rows in zip(self.dense.moments, self.rows.moments, strict=True)
+        ]
+        return Progress(settings, moments, self.gradients() if self.gradients_are_new else {})
+
+    def restore(self, contents: Contents) -> None:
+        arrays, progress = contents.read(), contents.progress()
+        check_fits(arrays, self.shapes)
+        self.write(arrays)
+        if progress is None or self.optimizer is None:
+            return
+        if progress.settings["step"] and len(progress.moments) != self.optimizer.moments:
+            raise ValueError(
+                f"The checkpoint holds the state of another optimizer than {self.optimizer}. Leave optimizer= out, or "
+                "save it with include_optimizer_state=False."
+            )
+        if progress.settings["step"] and progress.moments and not progress.moments[0].keys() >= set(self.trainable):
+            missing = checks.listing(name for name in self.trainable if name not in progress.moments[0])
+            raise ValueError(
+                f"{missing} did not train when the checkpoint was saved, so it has no optimizer state for them. Freeze "
+                "them here too, or save it with include_optimizer_state=False."
+            )
+        for store in self._stores:
+            for flat, saved in zip(
+                (store.gradients, *store.moments), (progress.gradients, *progress.moments), strict=False
+            ):
+                flat.write(saved)
+        self.has_gradients = self.gradients_are_new = bool(progress.gradients)
+        self.rows.find_touched()
+        settings = progress.settings
+        self.step, self.learning_rate = settings["step"], settings["learning_rate"]
+        self.schedule = LinearSchedule(*settings["schedule"]) if settings.get("schedule") else None
+        self.random.bit_generator.state = settings.get("random") or self.random.bit_generator.state
+
+
+class _Loaded:
+    """Reads a stored weight only as it is copied, so that one at a time is in memory twice."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self._tensor.numpy()
+
+
+def check_fits(arrays: Arrays, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    faults = [f"it lacks {name!r}" for name in shapes if name not in arrays]
+    faults += [f"the model has no {name!r}" for name in arrays if name not in shapes]
+    faults += [
+        f"its {name!r} is {list(array.shape)}, not {list(shapes[name])}"
+        for name, array in arrays.items()
+        if array.shape != shapes.get(name, array.shape)
+    ]
+    if faults:
+        raise ValueError(f"The checkpoint is of another model: {'; '.join(faults[:4])}.")
