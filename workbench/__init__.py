@@ -15,11 +15,17 @@ if TYPE_CHECKING:
     from workbench.embedding.model import EmbeddingModel as EmbeddingModel
     from workbench.embedding.similarity import nearest as nearest
     from workbench.embedding.similarity import similarity as similarity
+    from workbench.nce.loss import nce_loss as nce_loss
+    from workbench.nce.samplers import AliasSampler as AliasSampler
+    from workbench.nce.samplers import LogUniformSampler as LogUniformSampler
+    from workbench.nce.samplers import UniformSampler as UniformSampler
+    from workbench.nce.word_vectors import WordVectors as WordVectors
     from workbench.optimizer.api import optimize as optimize
     from workbench.optimizer.difference import diff as diff
     from workbench.training.checkpoint import Checkpoint as Checkpoint
     from workbench.training.optimizers import SGD as SGD
     from workbench.training.optimizers import AdamW as AdamW
+    from workbench.training.sampled_loss import NCE as NCE
     from workbench.training.session import TrainingSession as TrainingSession
 
 _MODULES = {
@@ -29,6 +35,12 @@ _MODULES = {
     "beam_search": "beam.api",
     "SequenceGenerator": "beam.generator",
     "optimize": "optimizer.api",
+    "nce_loss": "nce.loss",
+    "UniformSampler": "nce.samplers",
+    "LogUniformSampler": "nce.samplers",
+    "AliasSampler": "nce.samplers",
+    "WordVectors": "nce.word_vectors",
+    "NCE": "training.sampled_loss",
     "TrainingSession": "training.session",
     "Checkpoint": "training.checkpoint",
     "AdamW": "training.optimizers",

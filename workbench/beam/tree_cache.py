@@ -56,7 +56,7 @@ class TreeDecoder:
         self._runtime: Runtime = session.runtime
         self._heads = cache_shapes[0][0]
         self._next_position = np.array([len(context) for context in contexts])
-        slots = _whole_vectors(1 + self._next_position.max() + width)
+        slots = _whole_vectors(self._next_position.max() + 4 * width + 8)
         self._slot_positions = np.tile(np.arange(slots) - 1, (len(contexts), 1))
         arrays = sources[0] if sources else {}
         self._source_mask: np.ndarray | None = sources[1] if sources else None

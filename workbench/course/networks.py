@@ -75,3 +75,13 @@ def untidy_network() -> onnx.ModelProto:
     flat = net.Dropout(net.Reshape(features, net.Concat(net.Shape(features, end=1), [-1], axis=0)))
     hidden = net.dense(net.dense(flat, 2048, 64), 64, 10)
     return net.finish(net.Mul(hidden, net.Sigmoid(hidden)))
+
+
+def small_cnn(size: int = 16, classes: int = 3, channels: Sequence[int] = (8, 16)) -> onnx.ModelProto:
+    """For [batch, 1, size, size]: blocks of Conv, BatchNormalization, Relu and MaxPool, then a Dense layer."""
+    net = Network(["batch", 1, size, size])
+    y = net.x
+    for index, (inputs, outputs) in enumerate(pairwise([1, *channels])):
+        y = net.Relu(net.batch_norm(net.conv(y, inputs, outputs, 3, f"conv{index}"), outputs, f"norm{index}"))
+        y = net.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2])
+    return net.finish(net.dense(net.Flatten(y), channels[-1] * (size >> len(channels)) ** 2, classes, "head"))

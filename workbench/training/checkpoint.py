@@ -173,6 +173,10 @@ class Checkpoint:
         contents = self.contents
         return Stored(contents.read(), contents.trainable, contents.progress() if with_progress else None)
 
+    def copy(self) -> Self:
+        """As it is now, apart from any session."""
+        return self.load(self.__reduce__()[1][0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).load, (_native_bytes(self._snapshot(True), dict(self.properties)),)
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+from workbench.runtime.compiled import compiled
+
 _TINY = np.float32(1e-30)  # a moment that decays past this would go subnormal, which is slow
 
 

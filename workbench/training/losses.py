@@ -47,6 +47,10 @@ def cross_entropy(g: Backward, scores: Value, labels: Value, rank: int, axis: in
     if axis == -1 and rank != 2:
         scores, labels = g.Flatten(scores, axis=-1), g.Reshape(labels, [-1])
     total = g.SoftmaxCrossEntropyLoss(scores, labels, ignore_index=IGNORED_LABEL, reduction="sum")
+    return mean_over_labels(g, total, labels)
+
+
+def mean_over_labels(g: Backward, total: Value, labels: Value) -> Value:
     return g.Div(total, g.Max(g.total(g.real(g.Not(g.Equal(labels, IGNORED_LABEL))), None, keep=False), 1.0))
 
 
@@ -60,7 +64,7 @@ NAMES = ("cross_entropy", *ELEMENTWISE, "info_nce")
 
 
 def add_loss(model: ir.Model, loss: Any, outputs: Sequence[str], class_axis: int | None = None) -> ir.Model:
-    """`loss` is a name, None, an ONNX source, or a function from a builder and the prediction to the loss."""
+    """`loss` is a name, None, an ONNX source, or a function from a builder and the prediction to more outputs."""
     if isinstance(loss, str) and loss == "info_nce":
         if outputs:
             raise ValueError("outputs= does not apply to the info_nce loss, which runs the model twice.")
@@ -78,7 +82,8 @@ def add_loss(model: ir.Model, loss: Any, outputs: Sequence[str], class_axis: int
     elif custom is not None:
         value = _connected(g, custom)
     elif callable(loss):
-        value = loss(g, prediction)
+        value, *more = loss(g, prediction)
+        extras += more
     elif loss == "cross_entropy":
         shape: Any = g.facts[prediction].shape or (None, None)
         axis = class_axis or usual_class_axis(shape)

@@ -215,7 +215,8 @@ class TrainingSession:
         )
 
     def output_names(self, training: bool = True) -> list[str]:
-        return list((self._step if training else self._evaluation).outputs)
+        names = (self._step if training else self._evaluation).outputs
+        return names[:-1] if training and self._head else list(names)  # a sampled loss reads the last one itself
 
     @property
     def device(self) -> str:

@@ -7,7 +7,9 @@ _MODULES = {
     **dict.fromkeys(("explore_pooling", "draw_similarity", "draw_padding"), "embeddings"),
     **dict.fromkeys(("explore_beams", "draw_tree"), "beams"),
     **dict.fromkeys(("explore_rewrites", "draw_diff", "draw_graph"), "graphs"),
-    **dict.fromkeys(("draw_lines", "draw_bars"), "charts"),
+    **dict.fromkeys(("explore_nce", "draw_word_map"), "nce"),
+    **dict.fromkeys(("explore_training", "draw_history", "LiveCurve"), "training"),
+    **dict.fromkeys(("draw_images", "draw_lines", "draw_bars"), "charts"),
     **dict.fromkeys(("Picture", "show_table"), "picture"),
 }
 _FROM_THE_LAB_EXTRA = ("cycler", "ipywidgets", "matplotlib", "pygraphviz")

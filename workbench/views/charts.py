@@ -95,3 +95,12 @@ def draw_bars(values: Mapping[str, float], title: str, unit: str) -> Picture:
         panel.margins(x=0.12)
         panel.invert_yaxis()
         return drawing.picture(f"Chart: {title}")
+
+
+def draw_images(images: Sequence[Any], captions: Sequence[str]) -> Picture:
+    with chart(len(images), width=0.95 * len(images), height=1.55, left=0.1) as drawing:
+        for panel, image, caption in zip(drawing.panels, images, captions, strict=True):
+            panel.imshow(image, cmap="Greys", interpolation="none")
+            panel.set_title(visible(caption, 12), loc="center")
+            panel.set_axis_off()
+        return drawing.picture(f"{len(images)} pictures")

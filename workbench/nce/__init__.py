@@ -1,0 +1,1 @@
+"""Noise-contrastive estimation: samplers, the loss, and word vectors."""
