@@ -4,10 +4,10 @@ READY := .venv/.installed
 PEERS_PYTHON ?= $(CURDIR)/.venv-peers/bin/python
 export PEERS_PYTHON
 
-.PHONY: lab test parity bench notebooks references constraints
+.PHONY: lab test wheel parity bench notebooks references constraints
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/01_embeddings.ipynb
+	$(BIN)/workbench lab notebooks
 
 test: $(READY)
 	$(BIN)/ruff check
@@ -15,11 +15,20 @@ test: $(READY)
 	$(BIN)/mypy
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -q --nbval --nbval-current-env tests notebooks
 
+wheel: $(READY)
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	place=$$(mktemp -d) && trap 'rm -rf "$$place"' EXIT && $(PYTHON) -m venv "$$place" && \
+		"$$place/bin/pip" install --quiet --constraint constraints.txt dist/*.whl && \
+		"$$place/bin/python" -I tools/check_wheel.py
+
 parity: $(READY) $(PEERS_PYTHON)
 	$(BIN)/pytest -m parity tests/parity
 
 bench: $(READY) $(PEERS_PYTHON)
-	$(BIN)/python benchmarks/embeddings.py
+	for script in embeddings beam_search optimizer nce training interfaces; do \
+		$(BIN)/python benchmarks/$$script.py || exit 1; \
+	done
 
 notebooks: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tools/record_notebooks.py notebooks/*.ipynb

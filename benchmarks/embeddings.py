@@ -109,6 +109,16 @@ def throughput(contender, count, name=MINILM):
     return {"rate": count / seconds}
 
 
+def extremes(contender):
+    encode, texts = load(contender, bulk=True), cached_paragraphs()
+    cases = {
+        "3 words": [" ".join(text.split()[:3]) for text in texts[:2000]],
+        "2,000 words": [" ".join(texts[i : i + 80]) for i in range(60)],
+    }
+    encode(texts[-64:])
+    return {name: timed(lambda each=each: encode(each)) for name, each in cases.items()}
+
+
 def one_query(contender):
     encode = load(contender)
     return {"seconds": timed(lambda: encode([QUERY]), 300)}
@@ -179,6 +189,16 @@ def other_models():
     )
 
 
+def lengths():
+    prepare()
+    results = compare(extremes, [*CONTENDERS[:2], *CONTENDERS[3:]])
+    rows = [
+        [name, *(f"{results['fastembed'][case] / result[case]:.2f}" for case in ("3 words", "2,000 words"))]
+        for name, result in results.items()
+    ]
+    table("Very short and very long texts, × fastembed", ["", "3 words", "2,000 words"], rows)
+
+
 def memory():
     rows = []
     for count in (1, 10_000, 100_000):
@@ -188,4 +208,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run({"minilm": minilm, "other_models": other_models, "memory": memory}, globals())
+    run({"minilm": minilm, "lengths": lengths, "other_models": other_models, "memory": memory}, globals())

@@ -1,4 +1,4 @@
-"""A real JupyterLab on loopback, and a real browser on it."""
+"""A real JupyterLab, as `workbench lab` starts it, and a real browser on it."""
 
 import os
 import secrets
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 QUIET = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
@@ -21,7 +22,7 @@ def jupyter_page(folder, notebook, height=1000):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     token = secrets.token_hex()
-    command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
+    command = [Path(sys.executable).with_name("workbench"), "lab", folder, "--no-browser", f"--port={port}"]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
     command += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
     private = {f"JUPYTER{name}_DIR": str(folder / ".jupyter" / name) for name in ("_CONFIG", "_DATA", "_RUNTIME")}

@@ -1,15 +1,13 @@
-import shutil
-
 import pytest
 
 from lab import CHROMIUM, jupyter_page, run_all_cells
-from workbench import course
 
 
 @pytest.mark.skipif(CHROMIUM is None, reason="no Chromium on PATH; on Debian, apt-get install chromium")
 def test_a_widget_redraws_in_jupyterlab(tmp_path):
-    shutil.copy(course.material("notebooks") / "01_embeddings.ipynb", tmp_path)
     with jupyter_page(tmp_path, "01_embeddings.ipynb", height=6000) as page:
+        stranger = page.context.browser.new_context().request
+        assert stranger.get(page.url.partition("/lab")[0] + "/api/contents").status == 403
         run_all_cells(page)
         drawing = page.locator(".widget-html img")
         before = drawing.get_attribute("src")

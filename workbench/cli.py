@@ -3,12 +3,17 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from workbench import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown and options.command != "lab":
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.for_jupyter = unknown
     try:
         return options.run(options)
     except (ValueError, TypeError, OSError, RuntimeError, ImportError, MemoryError) as error:
@@ -22,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("workbench", description="Explore and run models on ONNX Runtime.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
+
+    lab = commands.add_parser("lab", help="copy the course and open it; options such as --port=8890 go to JupyterLab")
+    lab.set_defaults(run=_lab)
+    lab.add_argument("folder", nargs="?", default="workbench-course", type=Path, help="no file there is overwritten")
+    commands.add_parser("download", help="fetch the course's models ahead of a class").set_defaults(run=_download)
 
     optimize = commands.add_parser("optimize", help="rewrite an ONNX model so that it does less work")
     optimize.set_defaults(run=_optimize)
@@ -52,6 +62,29 @@ def _say(text: object, error: bool = False) -> None:
     shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
     encoding = stream.encoding or "utf-8"
     print(shown.encode(encoding, "replace").decode(encoding), file=stream)
+
+
+def _lab(options: argparse.Namespace) -> int:
+    from workbench.course import classroom
+
+    if copied := classroom.copy_course(options.folder):
+        _say(f"Copied {len(copied)} files to {options.folder}")
+    classroom.open_lab(options.folder, options.for_jupyter)
+    return 0
+
+
+def _download(options: argparse.Namespace) -> int:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    from workbench.course import classroom
+
+    total = 0
+    for name, size in classroom.download_models():
+        _say(f"{size / 1e6:6,.0f} MB  {name}")
+        total += size
+    _say(f"{total / 1e6:6,.0f} MB  in {HF_HUB_CACHE}")
+    _say("For a machine with no network, copy that folder to it, and set HF_HUB_CACHE to the copy.")
+    return 0
 
 
 def _optimize(options: argparse.Namespace) -> int:

@@ -39,4 +39,4 @@ def beam_search(
     )
     decoder = StepDecoder(step, lambda: step(np.array(start), rows_of(state, np.array([0]), 1)))
     with Progress("steps", checked.max_new_tokens) as progress:
-        return run([Search(constraints)], decoder, progress)[0]
+        return run([Search(constraints)], decoder, progress.advance)[0]

@@ -1,6 +1,8 @@
 """SequenceGenerator: prompts in, the best continuations out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -14,10 +16,12 @@ from workbench.beam.results import Beams
 from workbench.beam.search import Search, run
 from workbench.beam.words import Words
 from workbench.models.decoders import DECODERS
+from workbench.models.parcel import ModelParcel
 from workbench.models.safetensors_files import no_weights, weight_files
 from workbench.models.source import open_source
 from workbench.models.tokenizer import find_tokenizer
 from workbench.runtime import checks
+from workbench.runtime.executors import Workers
 from workbench.runtime.options import Runtime
 from workbench.runtime.progress import Progress
 
@@ -52,6 +56,7 @@ class SequenceGenerator:
             raise TypeError("states must be a dict from each state input's name to its output's.")
         options = Runtime.choose(**runtime)
         self._runtime_options, self._states, self._scores = runtime, states, scores
+        self._identity = uuid.uuid4().hex
         self._source = open_source(source, revision, file)
         home = self._source.home()
         self._config = home.json("config.json") if home else {}
@@ -117,13 +122,15 @@ class SequenceGenerator:
         *,
         state: Any = None,
         inputs: Mapping[str, Any] | None = None,
+        executor: Any = None,
         **more: Any,
     ) -> Any:
         """The `n_best` continuations of a prompt, which is text or ids. A list of prompts gives a list.
 
         `candidates="overall"` is transformers' search, and "per_path" the classic one. `more`: no_repeat_ngram_size,
         repetition_penalty, banned, required, stop, groups, diversity_penalty and adjust. For ONNX models, `state` is
-        the starting state, and `inputs` the other arrays to feed at every step.
+        the starting state, and `inputs` the other arrays to feed at every step. `executor`, a
+        concurrent.futures.Executor or a Dask client, spreads a list of prompts over its workers.
         """
         options = Options.checked(
             beam_size=beam_size,
@@ -144,7 +151,9 @@ class SequenceGenerator:
         is_single = are_ids or isinstance(prompt, str)
         names = ["prompt"] if is_single else [f"prompt[{index}]" for index in range(len(entries))]
         prompts = [self._ids(name, entry) for name, entry in zip(names, [entries] if are_ids else entries, strict=True)]
-        results = self._search(prompts, options, {"state": state, "inputs": inputs})
+        search = self._search if executor is None else partial(self._search_on, Workers(executor))
+        with Progress("steps", len(prompts) * options.max_new_tokens) as progress:
+            results = search(prompts, options, {"state": state, "inputs": inputs}, progress.advance)
         return results[0] if is_single else results
 
     def _ids(self, name: str, prompt: Any) -> list[int]:
@@ -172,18 +181,42 @@ class SequenceGenerator:
             )
         return ids
 
-    def _search(self, prompts: list[list[int]], options: Options, given: dict[str, Any]) -> list[Beams]:
+    def _search(
+        self,
+        prompts: list[list[int]],
+        options: Options,
+        given: dict[str, Any],
+        advance: Callable[[int], None] = lambda steps: None,
+    ) -> list[Beams]:
         backend, start = self._backend, [self._special.bos or 0]
         results: dict[int, Beams] = {}
-        with Progress("steps", len(prompts) * options.max_new_tokens) as progress:
-            for batch in self._batches(prompts, options):
-                searches = []
-                for index in batch:
-                    context = start if backend.has_encoder else prompts[index]
-                    limit = min(options.max_new_tokens, (backend.context or 2**62) - len(context))
-                    searches.append(Search(Constraints(options, self._special, self._speller, context, limit)))
-                decoder = backend.decoder([prompts[index] for index in batch], start, options, **given)
-                results |= dict(zip(batch, run(searches, decoder, progress), strict=True))
+        for batch in self._batches(prompts, options):
+            searches = []
+            for index in batch:
+                context = start if backend.has_encoder else prompts[index]
+                limit = min(options.max_new_tokens, (backend.context or 2**62) - len(context))
+                searches.append(Search(Constraints(options, self._special, self._speller, context, limit)))
+            decoder = backend.decoder([prompts[index] for index in batch], start, options, **given)
+            results |= dict(zip(batch, run(searches, decoder, advance), strict=True))
+        return [results[index] for index in range(len(prompts))]
+
+    def _search_on(
+        self,
+        workers: Workers,
+        prompts: list[list[int]],
+        options: Options,
+        given: dict[str, Any],
+        advance: Callable[[int], None],
+    ) -> list[Beams]:
+        share = -(-len(prompts) // workers.count)
+        parts = [batch[i : i + share] for batch in self._batches(prompts, options) for i in range(0, len(batch), share)]
+        jobs = [([prompts[index] for index in part], options, given) for part in parts]
+        results: dict[int, Beams] = {}
+        for index, found in workers.run(
+            self._identity, partial(ModelParcel, self, self._source), SequenceGenerator._search, jobs
+        ):
+            results |= dict(zip(parts[index], found, strict=True))
+            advance(len(found) * options.max_new_tokens)
         return [results[index] for index in range(len(prompts))]
 
     def _batches(self, prompts: list[list[int]], options: Options) -> Iterator[list[int]]:

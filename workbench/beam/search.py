@@ -1,7 +1,7 @@
 """Beam search. It knows no model: it is given log-probabilities, and says which paths go on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,6 @@ from workbench.beam.constraints import Constraints, Ids
 from workbench.beam.options import MAX_SCORES
 from workbench.beam.results import Beams, Hypothesis, Node, Trace
 from workbench.beam.selection import best_in_rows
-from workbench.runtime.progress import Progress
 
 
 class Path(NamedTuple):
@@ -184,12 +183,12 @@ class Decoder(Protocol):
         """`paths` has an entry for each array that the last call gave, which is empty if that prompt is done."""
 
 
-def run(searches: list[Search], decoder: Decoder, progress: Progress) -> list[Beams]:
+def run(searches: list[Search], decoder: Decoder, advance: Callable[[int], None]) -> list[Beams]:
     live, log_probs = searches, decoder.start()
     while True:
         for search, rows in zip(live, log_probs, strict=True):
             search.advance(rows)
-        progress.advance(len(live))
+        advance(len(live))
         if not any(search.paths for search in live):
             return [search.result() for search in searches]
         del log_probs, rows  # they are the largest arrays of a step

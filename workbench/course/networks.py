@@ -85,3 +85,17 @@ def small_cnn(size: int = 16, classes: int = 3, channels: Sequence[int] = (8, 16
         y = net.Relu(net.batch_norm(net.conv(y, inputs, outputs, 3, f"conv{index}"), outputs, f"norm{index}"))
         y = net.MaxPool(y, kernel_shape=[2, 2], strides=[2, 2])
     return net.finish(net.dense(net.Flatten(y), channels[-1] * (size >> len(channels)) ** 2, classes, "head"))
+
+
+def next_word_network(words: int, width: int = 64, expansion: int = 4) -> onnx.ModelProto:
+    """From the last two words, `x` and `previous`, to a vector `y`. `latest` is the next step's `previous`.
+
+    Two Dense layers in a row stand where one would do, as in networks that are widened for training.
+    """
+    net = Network(["batch"], np.int64)
+    previous = net.input("previous", np.int64, ["batch"])
+    looked_up = [net.Gather(net.normal(f"{ids.name}.table", words, width, scale=0.3), ids) for ids in (net.x, previous)]
+    wide = net.dense(net.Concat(*looked_up, axis=1), 2 * width, expansion * width, "wide")
+    net.output(net.Tanh(net.dense(wide, expansion * width, width, "narrow")), "y", np.float32, ["batch", width])
+    net.output(net.x, "latest", np.int64, ["batch"])
+    return to_proto(net.model)

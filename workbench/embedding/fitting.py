@@ -1,5 +1,6 @@
 """Fitting texts into a model's length: by cutting them, by splitting them into pieces, or not at all."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from workbench.embedding.batching import Rows
@@ -13,9 +14,15 @@ class Fitted(NamedTuple):
 
 
 def fit_texts(
-    tokenizer: Tokenizer, texts: list[str], offset: int, prompt: str, long_texts: str, max_length: int, threads: int
+    tokenizer: Tokenizer,
+    texts: list[str],
+    positions: Sequence[int],
+    prompt: str,
+    long_texts: str,
+    max_length: int,
+    threads: int,
 ) -> Fitted:
-    """`offset` is the position of the first text among all of the caller's, for errors."""
+    """`positions` are those of the texts among all of the caller's, for errors."""
     room = max_length - len(tokenizer.prefix) - len(tokenizer.suffix)
     prompted = [prompt + text for text in texts] if prompt else texts
     contents = tokenizer.encode(prompted, room + 1, parallel=threads > 1)  # one more shows which texts are too long
@@ -23,7 +30,7 @@ def fit_texts(
     pieces: list[list[int]] = []
     if too_long and long_texts == "error":
         raise ValueError(
-            f"texts[{offset + too_long[0]}] has more than the {max_length} tokens that max_length allows. "
+            f"texts[{positions[too_long[0]]}] has more than the {max_length} tokens that max_length allows. "
             "Use long_texts='truncate' or 'chunk'."
         )
     if too_long and long_texts == "chunk":

@@ -1,8 +1,10 @@
 """EmbeddingModel: texts in, vectors out."""
 
 import operator
+import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,13 +16,17 @@ from workbench.embedding.fitting import Fitted, fit_texts
 from workbench.embedding.inputs import as_rows, as_texts, windows
 from workbench.embedding.similarity import unit_rows
 from workbench.models.encoder_source import EncoderSource
+from workbench.models.parcel import ModelParcel
 from workbench.models.sentence_spec import POOLINGS
 from workbench.models.source import open_source
 from workbench.models.tokenizer import Tokenizer, find_tokenizer
 from workbench.runtime import checks
+from workbench.runtime.executors import Workers
 from workbench.runtime.files import PathLike
 from workbench.runtime.options import Runtime
 from workbench.runtime.progress import Progress
+
+JOB_CHARACTERS = 30_000  # sent to a worker at a time
 
 
 class TokenVectors(NamedTuple):
@@ -40,6 +46,7 @@ class _Request(NamedTuple):
     prompt: str
     normalize: bool | None
     long_texts: str
+    max_length: int
 
 
 class EmbeddingModel:
@@ -70,7 +77,7 @@ class EmbeddingModel:
         if pooling is not None:
             self.pooling = pooling
         self.max_length = max_length  # type: ignore[assignment]
-        self._runtime_options = runtime
+        self._runtime_options, self._identity = runtime, uuid.uuid4().hex
 
     @property
     def pooling(self) -> str | None:
@@ -125,19 +132,24 @@ class EmbeddingModel:
         prompt_name: str | None = None,
         normalize: bool | None = None,
         long_texts: str = "truncate",
+        executor: Any = None,
     ) -> np.ndarray:
         """A string gives [dimension], and any iterable of strings [n, dimension], in float32.
 
         `prompt` is put before each text; `prompt_name` picks one of the model's own. `normalize` defaults to what the
         model does. A text over `max_length` is cut ("truncate"), embedded in pieces ("chunk") or refused ("error").
+        `executor`, a concurrent.futures.Executor or a Dask client, spreads the work over its workers.
         """
         checks.one_of("long_texts", long_texts, ("truncate", "chunk", "error"))
         checks.one_of("normalize", normalize, (None, True, False))
-        request = _Request(self._pooling, self._prompt(prompt, prompt_name), normalize, long_texts)
+        request = _Request(self._pooling, self._prompt(prompt, prompt_name), normalize, long_texts, self.max_length)
+        encode_window = self._encode_window if executor is None else partial(self._encode_on, Workers(executor))
         result, cut = np.empty((0, self.dimension), np.float32), 0
         with Progress("texts", operator.length_hint(texts) or None) as bar:
             for window in windows(as_texts(texts)):
-                vectors, cut_here = self._encode_window(window, len(result), request, bar.advance)
+                vectors, cut_here = encode_window(
+                    window, range(len(result), len(result) + len(window)), request, bar.advance
+                )
                 result.resize((len(result) + len(vectors), vectors.shape[1]), refcheck=False)  # grows in place
                 result[-len(vectors) :] = vectors
                 cut += cut_here
@@ -218,10 +230,35 @@ class EmbeddingModel:
             raise ValueError("This model came with no tokenizer. Pass tokenizer= when loading it, or call forward.")
         return self._tokenizer
 
-    def _encode_window(
-        self, texts: list[str], offset: int, request: _Request, advance: Callable[[int], None]
+    def _encode_on(
+        self,
+        workers: Workers,
+        texts: list[str],
+        positions: Sequence[int],
+        request: _Request,
+        advance: Callable[[int], None],
     ) -> tuple[np.ndarray, int]:
-        rows, pieces, cut = self._rows(texts, offset, request.prompt, request.long_texts)
+        """A job holds texts of like length, which batch well, and the longest go first."""
+        order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
+        work = np.cumsum([min(len(texts[index]), 6 * request.max_length) + 10 for index in order])
+        parts = np.split(order, np.flatnonzero(np.diff(work // min(JOB_CHARACTERS, work[-1] // workers.count + 1))) + 1)
+        jobs = [([texts[index] for index in part], [positions[index] for index in part], request) for part in parts]
+        pack = partial(ModelParcel, self, self._located.source)
+        done = {}
+        for index, result in workers.run(self._identity, pack, EmbeddingModel._encode_window, jobs):
+            done[index] = result
+            advance(len(parts[index]))
+        vectors = np.concatenate([done[index][0] for index in range(len(jobs))])
+        return vectors[np.argsort(order)], sum(cut for _, cut in done.values())
+
+    def _encode_window(
+        self,
+        texts: list[str],
+        positions: Sequence[int],
+        request: _Request,
+        advance: Callable[[int], None] = lambda rows: None,
+    ) -> tuple[np.ndarray, int]:
+        rows, pieces, cut = self._rows(texts, positions, request)
         if len(rows.ids) == len(texts):
             vectors = self._encoder.embed(rows, request.pooling, advance)
         else:
@@ -235,9 +272,10 @@ class EmbeddingModel:
         vectors = vectors[:, : self._spec.truncate_dim]
         return unit_rows(vectors) if request.normalize else vectors, cut
 
-    def _rows(self, texts: list[str], offset: int = 0, prompt: str = "", long_texts: str = "truncate") -> Fitted:
+    def _rows(self, texts: list[str], positions: Sequence[int] = (), request: _Request | None = None) -> Fitted:
+        _, prompt, _, long_texts, max_length = request or _Request(self._pooling, "", None, "truncate", self.max_length)
         tokenizer, vocabulary = self._required_tokenizer(), self._encoder.limits.get("input_ids")
-        fitted = fit_texts(tokenizer, texts, offset, prompt, long_texts, self.max_length, self._encoder.runtime.threads)
+        fitted = fit_texts(tokenizer, texts, positions, prompt, long_texts, max_length, self._encoder.runtime.threads)
         if prompt and not self._spec.include_prompt:
             fitted.rows.unpooled = len(tokenizer.prefix) + len(tokenizer.encode([prompt])[0])
         if vocabulary and tokenizer.size > vocabulary:

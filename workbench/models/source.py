@@ -21,6 +21,10 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.root, self.label = path, str(path)
+        self.used: dict[str, tuple[int, int]] = {}  # each file that was fetched, with its size and time then
+
+    def is_unchanged(self) -> bool:
+        return all(self.has(name) and _stamp(self.root / name) == stamp for name, stamp in self.used.items())
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file()
@@ -30,6 +34,11 @@ class Folder:
         return sorted(path.relative_to(self.root).as_posix() for path in found)
 
     def fetch(self, name: str) -> Path:
+        path = self._place(name)
+        self.used.setdefault(name, _stamp(path))
+        return path
+
+    def _place(self, name: str) -> Path:
         if PurePosixPath(name).is_absolute() or ".." in re.split(r"[/\\]", name):
             raise ValueError(f"{self.label} refers to {name!r}, which is outside its folder.")
         if not self.has(name):
@@ -68,6 +77,9 @@ class HubRepository(Folder):
                 write_json(memo, [root, self._names])
         self.root, self.label = Path(root), name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HubRepository, (self.label, self.root.name)  # the same commit, from that machine's own cache
+
     def has(self, name: str) -> bool:
         return name in self._names
 
@@ -75,7 +87,7 @@ class HubRepository(Folder):
         return sorted(name for name in self._names if name.endswith(suffix))
 
     def fetch(self, name: str) -> Path:
-        path = super().fetch(name)
+        path = self._place(name)
         if not path.is_file():
             from huggingface_hub import hf_hub_download
 
@@ -85,6 +97,11 @@ class HubRepository(Folder):
 
     def fingerprint(self, names: list[str]) -> list[Any]:
         return [self.label, self.root.name, names]
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_reference(path: Path) -> str | None:

@@ -88,7 +88,7 @@ class EncoderTask:
                 f"queries and passages must pair up, but there are {' and '.join(str(len(c)) for c in texts.values())}."
             )
         for side, column in zip(SIDES, texts.values(), strict=True):
-            rows = fit_texts(self._tokenizer, column, 0, prompt, "truncate", self._max_length, 1).rows
+            rows = fit_texts(self._tokenizer, column, (), prompt, "truncate", self._max_length, 1).rows
             feeds |= {f"{side}_{name}": array for name, array in self._layout.feeds(rows, range(len(column))).items()}
         return feeds
 

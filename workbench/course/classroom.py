@@ -1,0 +1,55 @@
+"""Setting up for a class: the notebooks in a folder of one's own, and the models in the cache."""
+
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from workbench.course import material
+from workbench.runtime.files import atomic_write
+
+FIRST_NOTEBOOK = "00_start.ipynb"
+ENCODERS = ("sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2")
+GENERATORS = ("distilbert/distilgpt2", "google-t5/t5-small")
+
+
+def copy_course(folder: Path) -> list[Path]:
+    """Only what is missing there, so that edits are safe. Returns what was copied."""
+    if folder.resolve() == material("notebooks").resolve():
+        return []
+    places = {path: folder / path.name for path in material("notebooks").glob("*.ipynb")}
+    places |= {path: folder / "data" / path.name for path in material("data").glob("*.*")}
+    missing = {source: target for source, target in places.items() if not os.path.lexists(target)}
+    for source, target in missing.items():
+        with atomic_write(target) as file:
+            file.write(source.read_bytes())
+    return sorted(missing.values())
+
+
+def open_lab(folder: Path, more: Sequence[str]) -> None:
+    """On loopback and behind a token, whatever the user's Jupyter settings say. In this process, so `ps` shows none."""
+    try:
+        from jupyterlab.labapp import LabApp
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            "JupyterLab is in the lab extra. In the checkout, run: pip install '.[lab]'"
+        ) from None
+    token = os.environ.get("JUPYTER_TOKEN") or f"t{secrets.token_hex(24)}"
+    arguments = ["--ip=127.0.0.1", f"--IdentityProvider.token={token}", f"--ServerApp.root_dir={folder.resolve()}"]
+    arguments += [f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]
+    arguments += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    if "JUPYTER_TOKEN" not in os.environ:
+        print(f"If the browser asks for a token: {token}", flush=True)
+    LabApp.launch_instance(argv=[*arguments, *more])
+
+
+def download_models() -> Iterator[tuple[str, int]]:
+    """Loads each of the course's models, which fetches just what it needs. Gives its name and size in bytes."""
+    import workbench as wb
+    from workbench.models.source import open_source
+
+    for name in (*ENCODERS, *GENERATORS):
+        (wb.EmbeddingModel if name in ENCODERS else wb.SequenceGenerator)(name)
+        folder = open_source(name).folder
+        assert folder is not None
+        yield name, sum(path.stat().st_size for path in folder.root.rglob("*") if path.is_file())
