@@ -22,7 +22,8 @@ def generate(model, prompt, beam_size=4, max_new_tokens=32, n_best=None, banned=
     )
     new = out.sequences[:, 1 if model.config.is_encoder_decoder else len(prompt) :]
     if beam_size == 1:
-        each = model.compute_transition_scores(out.sequences, out.scores, normalize_logits=True)
+        scores = [step.double() for step in out.scores]  # its float32 sum over the vocabulary is off by up to 2e-4
+        each = model.compute_transition_scores(out.sequences, scores, normalize_logits=True)
         return [[new[0].tolist(), round(float(each.sum()) / new.shape[1] ** settings["length_penalty"], 6)]]
     lengths = (out.beam_indices >= 0).sum(1)
     return [

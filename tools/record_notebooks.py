@@ -18,7 +18,11 @@ def record(path: Path) -> None:
     notebook.metadata["language_info"] = {"name": "python"}
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+            cell.outputs = [
+                output
+                for output in cell.outputs
+                if output.get("name") != "stderr" and output.get("data") != {"text/html": ""}
+            ]
             for output in cell.outputs:
                 output.get("data", {}).pop(WIDGET, None)
     nbformat.write(notebook, path)

@@ -31,7 +31,7 @@ def test_one_step_of_the_kernel_is_a_step_down_nce_loss(objective):
     out = wb.nce_loss(vectors[[0, 2]], [1, 1], targets, bias, sampler, negatives=[3], objective=objective)
     expected = vectors[[0, 2]] - 0.1 * out.gradients().inputs, targets - 0.1 * out.gradients().weight
     log_noise = np.log(sampler.probability(np.arange(4))) * (objective != "negative_sampling")
-    tables = np.uint32([[3, 0]] * 4), np.float32([bias, log_noise]).T.copy(), skipgram_kernel.TABLE
+    tables = np.uint32([[3, 0]] * 4), np.float32([bias, log_noise]).T.copy()
     settings = 1, 1, OBJECTIVES.index(objective), 0.1, 0.1
     loss, pairs = skipgram_kernel.train(np.int32([0, 1, 2]), 1, 2, vectors, targets, *tables, settings, np.uint64(1))
     assert (loss, pairs) == (pytest.approx(out.cost.sum(), abs=0.02), 2)

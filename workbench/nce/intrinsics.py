@@ -40,17 +40,17 @@ def _lanes(numbers: Any) -> Any:
     return ir.Constant(ir.VectorType(_INT, len(numbers)), list(numbers))
 
 
-@intrinsic
-def prefetch(typing: Any, array: Any, index: Any) -> Any:
+def _prefetcher(to_write: bool) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, signature, arguments, ir.IntType(8))
         kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
-            [address, _INT(0), _INT(3), _INT(1)],
-        )
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(int(to_write)), _INT(3), _INT(1)])
 
-    return types.void(array, types.intp), emit
+    return intrinsic(lambda typing, array, index: (types.void(array, types.intp), emit))
+
+
+prefetch, prefetch_to_write = _prefetcher(False), _prefetcher(True)
 
 
 @intrinsic

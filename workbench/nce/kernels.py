@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from workbench.nce.intrinsics import prefetch
-from workbench.runtime.compiled import compiled
+from workbench.runtime.compiled import compiled, inlined
 
 _AHEAD = 6  # rows
 
 
-@compiled
+@inlined
 def _fetch_ahead(weight: Any, ids: Any, place: int) -> None:
-    if place + _AHEAD < len(ids):
-        for column in range(0, weight.shape[1], 64 // weight.itemsize):
-            prefetch(weight, ids[place + _AHEAD] * weight.shape[1] + column)
+    start = ids[min(place + _AHEAD, len(ids) - 1)] * weight.shape[1]
+    for line in range((weight.shape[1] * weight.itemsize >> 6) + 1):
+        prefetch(weight, start + line * (16 if weight.itemsize == 4 else 8))
 
 
 @compiled
@@ -32,16 +32,17 @@ def sampled_products(inputs: Any, weight: Any, ids: Any, out: Any) -> None:
 
 @compiled
 def weighted_rows(factors: Any, table: Any, ids: Any, starts: Any, places: Any, out: Any) -> None:
-    """out[places[i]] = the sum of factors[j] · table[ids[j]], for j from starts[i] up to starts[i + 1]."""
+    """out[places[i]] = the sum of factors[j] · table[ids[j]], for j from starts[i] up to starts[i + 1] > starts[i]."""
     for group in range(len(places)):
-        target = out[places[group]]
+        target, first = places[group], starts[group]
+        factor, source = factors[first], ids[first]
         for column in range(table.shape[1]):
-            target[column] = 0
-        for entry in range(starts[group], starts[group + 1]):
+            out[target, column] = factor * table[source, column]
+        for entry in range(first + 1, starts[group + 1]):
             _fetch_ahead(table, ids, entry)
-            factor, source = factors[entry], table[ids[entry]]
+            factor, source = factors[entry], ids[entry]
             for column in range(table.shape[1]):
-                target[column] += factor * source[column]
+                out[target, column] += factor * table[source, column]
 
 
 @compiled

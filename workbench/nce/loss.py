@@ -14,7 +14,7 @@ from workbench.runtime.threads import for_each
 
 OBJECTIVES = ("nce", "paddle", "negative_sampling")
 MAX_SCORES = 1 << 28  # rows × (true + k)
-_PER_THREAD = 1 << 20  # multiply-adds
+_PER_THREAD = 1 << 23  # multiply-adds; on less, a second thread measured slower
 
 
 def log_noise(objective: str, sampler: Any, ids: np.ndarray, true: int, dtype: Any) -> np.ndarray:

@@ -67,7 +67,7 @@ def train(corpus: Corpus, settings: Settings, random: np.random.Generator) -> tu
             given = (settings.window, settings.num_negatives, OBJECTIVES.index(settings.objective), *rates)
             words, first = np.concatenate(parts), len(parts[0])
             totals[job] = kernel.train(
-                words, first, first + len(parts[1]), vectors, targets, noise, offsets, kernel.TABLE, given, state
+                words, first, first + len(parts[1]), vectors, targets, noise, offsets, given, state
             )
         progress.advance(edges[2] - start)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.nce.intrinsics import LANES, load, multiply_add, prefetch, splat, store, total_of
-from workbench.runtime.compiled import compiled
+from workbench.nce.intrinsics import LANES, load, multiply_add, prefetch_to_write, splat, store, total_of
+from workbench.runtime.compiled import compiled, inlined
 
 RARE, BREAK = -1, -2  # in place of a word: one under min_count, and the end of a sentence
 NCE, PADDLE, NEGATIVE_SAMPLING = range(3)  # as in loss.OBJECTIVES
@@ -15,23 +15,23 @@ _GRID = (np.arange(16 * 128) + 0.5) / 128
 TABLE = np.stack([1 / (1 + np.exp(_GRID)), np.log1p(np.exp(-_GRID))], axis=1).astype(np.float32)
 
 
-@compiled
+@inlined
 def _next(state: Any) -> Any:
     """The state after this one. Its high bits are the random ones."""
     return state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
 
 
-@compiled
+@inlined
 def _below(state: Any, bound: int) -> Any:
     return np.int64((state >> np.uint64(32)) * np.uint64(bound) >> np.uint64(32))
 
 
-@compiled
-def sigmoid_and_softplus(x: Any, table: Any) -> Any:
+@inlined
+def sigmoid_and_softplus(x: Any) -> Any:
     size = abs(x)
     index = np.uint32((size if size < _REACH else _REACH) * _STEPS)  # NaN too lands inside the table
-    low = table[index, 0]
-    return (np.float32(1) - low if x > 0 else low), max(x, np.float32(0)) + table[index, 1]
+    low = TABLE[index, 0]
+    return (np.float32(1) - low if x > 0 else low), max(x, np.float32(0)) + TABLE[index, 1]
 
 
 @compiled
@@ -54,7 +54,6 @@ def train(
     targets: Any,
     noise: Any,
     offsets: Any,
-    table: Any,
     settings: Any,
     state: Any,
 ) -> Any:
@@ -78,9 +77,7 @@ def train(
             upcoming[slot] = column if np.uint32(state >> np.uint64(32)) < noise[column, 1] else noise[column, 0]
         entering = max(words[min(centre + window + 1, len(words) - 1)], 0)
         for lane in range(0, width, 16):
-            prefetch(vectors, entering * width + lane)
-            for slot in range(scored):
-                prefetch(targets, upcoming[slot] * width + lane)
+            prefetch_to_write(vectors, entering * width + lane)
         if centre < first or words[centre] == BREAK:
             continue
         state = _next(state)
@@ -110,9 +107,9 @@ def train(
             for row in range(count):
                 score, factor = slopes[row * scored + slot] + bias, -sign * rate * counts
                 if objective == PADDLE:
-                    remainder, minus_log = sigmoid_and_softplus(-score, table)
+                    remainder, minus_log = sigmoid_and_softplus(-score)
                     score, factor = -minus_log, factor * remainder
-                slope, own_cost = sigmoid_and_softplus(sign * (score - log_noise), table)
+                slope, own_cost = sigmoid_and_softplus(sign * (score - log_noise))
                 slopes[row * scored + slot] = factor * slope
                 cost += counts * own_cost
         loss, pairs = loss + cost, pairs + count
@@ -127,6 +124,8 @@ def train(
                     )
                 store(vectors, context[row] + lane, total)
             for slot in range(scored):
+                for line in range(lane, lane + LANES, 16):  # spread out, as only so many misses can be in flight
+                    prefetch_to_write(targets, upcoming[slot] * width + line)
                 total = load(targets, chosen[slot] * width + lane)
                 for row in range(count):
                     total = multiply_add(splat(slopes[row * scored + slot]), load(before, row * LANES), total)

@@ -75,14 +75,12 @@ class Session:
             )
         if runtime.on_cuda and "CUDAExecutionProvider" not in self._session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not start on {runtime.device}. {_INSTALL_CUDA}")
-        self._quiet = ort.RunOptions()
-        self._quiet.log_severity_level = _FATAL_ONLY
         self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
         self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
         try:
-            return self._session.run(outputs, feeds, self._quiet)
+            return self._session.run(outputs, feeds)
         except Exception as error:
             raise _explained("run the model", error) from None
 
@@ -149,7 +147,7 @@ class Binding:
             if name not in self._outputs:
                 self._places[name], self._outputs[name] = len(self._outputs), None
         try:
-            self._owner._session.run_with_iobinding(self._io, self._owner._quiet)
+            self._owner._session.run_with_iobinding(self._io)
         except Exception as error:
             raise _explained("run the model", error) from None
         results = self._io.get_outputs_as_ortvaluevector()

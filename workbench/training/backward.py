@@ -67,6 +67,8 @@ class Backward(Builder):
             padded = (1,) * (len(full) - len(own)) + tuple(own)
             stretched = [axis for axis, size in enumerate(padded) if size != full[axis]]
             if all(padded[axis] == 1 for axis in stretched):
+                if stretched == list(range(len(full) - len(own))):  # only new leading axes, as for a bias
+                    return self.total(gradient, stretched, keep=False) if stretched else gradient
                 summed = self.total(gradient, stretched) if stretched else gradient
                 return summed if len(own) == len(full) else self.shaped_as(summed, operand)
         sizes, wanted = self.Shape(gradient), self.Shape(operand)  # only the run can tell

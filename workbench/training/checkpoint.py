@@ -1,12 +1,13 @@
 """Checkpoints: parameters, properties and the optimizer's state, with or without a session."""
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import IO, Any, Protocol, Self
 
 import numpy as np
 import safetensors
@@ -16,6 +17,7 @@ from workbench.runtime import checks
 from workbench.runtime.files import PathLike, atomic_write
 
 FORMAT_KEY, FORMAT_VERSION = "workbench.checkpoint", 1
+_TYPE_NAMES = {"float16": "F16", "float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "bool": "BOOL"}
 Arrays = dict[str, np.ndarray]
 
 
@@ -146,14 +148,21 @@ class Checkpoint:
 
         if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
             raise TypeError(f"A checkpoint is a path, bytes or a wb.Checkpoint, not {type(source).__name__}.")
-        is_path = isinstance(source, str | os.PathLike)
-        data = Path(source).expanduser().read_bytes() if isinstance(source, str | os.PathLike) else bytes(source)
+        given = Path(source).expanduser() if isinstance(source, str | os.PathLike) else bytes(source)
         try:
-            stored, properties = (runtime_format.read if data[4:8] == runtime_format.IDENTIFIER else _read_native)(data)
+            with open(given, "rb") if isinstance(given, Path) else io.BytesIO(given) as file:
+                opening = file.read(8)
+                if opening[4:] == runtime_format.IDENTIFIER:
+                    stored, properties = runtime_format.read(opening + file.read())
+                else:
+                    tensors = (
+                        safetensors.numpy.load_file(given) if isinstance(given, Path) else safetensors.numpy.load(given)
+                    )
+                    stored, properties = _read_native(tensors, json.loads(file.read(int.from_bytes(opening, "little"))))
             _check_consistent(stored)
             return cls(stored, properties)
         except (ValueError, LookupError, TypeError, AttributeError, safetensors.SafetensorError) as error:
-            label = source if is_path else "The data"
+            label = given if isinstance(given, Path) else "The data"
             raise ValueError(
                 f"{label!s} is not a usable checkpoint: it is cut short, damaged or of another kind ({error})."
             ) from None
@@ -163,11 +172,12 @@ class Checkpoint:
         from workbench.training import runtime_format
 
         checks.one_of("format", format, ("safetensors", "onnxruntime"))
-        data = (_native_bytes if format == "safetensors" else runtime_format.to_bytes)(
-            self._snapshot(include_optimizer_state), dict(self.properties)
-        )
+        stored, properties = self._snapshot(include_optimizer_state), dict(self.properties)
         with atomic_write(path) as file:
-            file.write(data)
+            if format == "onnxruntime":
+                file.write(runtime_format.to_bytes(stored, properties))
+            else:
+                _write_native(stored, properties, file)
 
     def _snapshot(self, with_progress: bool) -> Stored:
         contents = self.contents
@@ -178,7 +188,8 @@ class Checkpoint:
         return self.load(self.__reduce__()[1][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).load, (_native_bytes(self._snapshot(True), dict(self.properties)),)
+        _write_native(self._snapshot(True), dict(self.properties), buffer := io.BytesIO())
+        return type(self).load, (buffer.getvalue(),)
 
     def __repr__(self) -> str:
         arrays, progress = self.contents.read(), self.contents.progress()
@@ -188,7 +199,8 @@ class Checkpoint:
         )
 
 
-def _native_bytes(stored: Stored, properties: dict[str, Any]) -> bytes:
+def _write_native(stored: Stored, properties: dict[str, Any], file: IO[bytes]) -> None:
+    """Straight from the session's buffers. safetensors' own writer copies everything twice."""
     progress, groups = stored.saved_progress, {"parameter": stored.arrays}
     header = {
         "version": FORMAT_VERSION,
@@ -202,12 +214,23 @@ def _native_bytes(stored: Stored, properties: dict[str, Any]) -> bytes:
             "gradient": progress.gradients
         }
     tensors = {f"{kind}/{name}": array for kind, arrays in groups.items() for name, array in arrays.items()}
-    return safetensors.numpy.save(tensors, metadata={FORMAT_KEY: json.dumps(header)})
+    index: dict[str, Any] = {"__metadata__": {FORMAT_KEY: json.dumps(header)}}
+    end = 0
+    for name, array in tensors.items():
+        index[name] = {
+            "dtype": _TYPE_NAMES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": [end, end := end + array.nbytes],
+        }
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for array in tensors.values():
+        file.write(np.ascontiguousarray(array).data)
 
 
-def _read_native(data: bytes) -> tuple[Stored, dict[str, Any]]:
-    tensors = safetensors.numpy.load(data)
-    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+def _read_native(tensors: Arrays, index: dict[str, Any]) -> tuple[Stored, dict[str, Any]]:
+    metadata = index.get("__metadata__") or {}
     if FORMAT_KEY not in metadata:
         raise ValueError("it holds tensors, but no training checkpoint")
     header = json.loads(metadata[FORMAT_KEY])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from workbench.training.modes import switch_to_inference, switch_to_training
 from workbench.training.state import State
 from workbench.training.store import Flat
 
+_TINY = 10_000  # with fewer weights, waking a second thread takes longer than a layer
 _SHARES_THE_CORES = 1 << 21  # with this many weights, the update runs on threads of its own
 
 
@@ -59,6 +61,8 @@ class Step:
         gradients = differentiate(model, [*names, *wanted])
         self._gradients = dict(zip(names, gradients, strict=False))
         self._fetched = [*self.outputs, *gradients[len(names) :]]
+        if state.dense.weights.size < _TINY and not any("Conv" in node.op_type for node in model.graph):
+            runtime = replace(runtime, threads=1)
         self._session = load_session(model, runtime, rests=state.dense.weights.size >= _SHARES_THE_CORES)
         self._bindings: dict[bool, Binding] = {}
 

@@ -67,7 +67,7 @@ class State:
 
     def apply_gradients(self, max_norm: float | None) -> None:
         assert self.optimizer is not None
-        norm = math.sqrt(sum(store.squared_norm() for store in self._stores))
+        norm = math.sqrt(sum([store.squared_norm() for store in self._stores]))
         clip = 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
         if not norm * clip < 1e19:  # past this, a square overflows
             names = [name for name, gradient in self.gradients().items() if not (np.abs(gradient) < 1e15).all()]

@@ -35,7 +35,7 @@ def draw_graph(*sources: Any, titles: tuple[str, ...] = ()) -> Picture:
     canvas, layouts = Canvas(), [lay_out(nodes, {}, _ends(nodes, MAX_BOXES), ports=True) for nodes in graphs]
     width, height = _columns(canvas, layouts, titles or ("",) * len(graphs), 0)
     return Picture(
-        "Graph of " + " and of ".join(f"{len(nodes):,} nodes" for nodes in graphs), canvas.svg(width, height)
+        "Nodes drawn: " + " and ".join(f"{len(nodes):,}" for nodes in graphs), canvas.svg(width, height)
     )
 
 
