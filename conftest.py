@@ -2,11 +2,11 @@
 
 import os
 
-os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error"}
+os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", "TQDM_DISABLE": "1"}
 
 
 def pytest_collectstart(collector):
     if hasattr(collector, "skip_compare"):
         # nbval compares each view's text form. Pictures hold digits that differ between processors, and
-        # stderr holds progress bars, which appear only on a slow machine.
+        # stderr holds what native libraries say about the machine.
         collector.skip_compare += ("text/html", "stderr")

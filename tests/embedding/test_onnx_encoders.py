@@ -82,6 +82,12 @@ def test_a_file_with_external_weights_and_a_tokenizer_beside_it(tmp_path):
     assert_allclose(wb.EmbeddingModel(tmp_path).encode("Cat"), 2 * WORDS[[2, 6, 3]].mean(0), atol=1e-6)
 
 
+def test_a_stray_word_list_beside_a_file_is_no_tokenizer(tmp_path):
+    (tmp_path / "vocab.txt").write_text("a\nb\n")
+    onnx.save(lookup(), tmp_path / "m.onnx")
+    assert_allclose(wb.EmbeddingModel(tmp_path / "m.onnx").forward(IDS), WORDS[IDS].mean(1), atol=1e-6)
+
+
 def test_a_scale_for_the_whole_batch_cannot_mix_texts():
     text = """(int64[b,t] input_ids) => (float[b,t,4] y) {
         w = Gather(words, input_ids) q, s, z = DynamicQuantizeLinear(w) y = DequantizeLinear(q, s, z) }"""

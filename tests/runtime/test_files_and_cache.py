@@ -19,6 +19,13 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, failure):
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_only_a_plain_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(FileExistsError, match="not a plain file"), atomic_write(tmp_path / "pipe"):
+        pass
+
+
 def test_lines_as_users_save_them(tmp_path):
     path = tmp_path / "é x.txt"
     path.write_bytes("\ufeffcafé  \r\n\r\n two\rthree".encode())

@@ -74,7 +74,7 @@ def docstring_sentences() -> list[list[str]]:
 
 def docstring_pairs() -> list[tuple[str, str]]:
     """A function's one-line summary, and the start of the rest of its docstring. No summary or passage repeats."""
-    parts = [(first, " ".join(" ".join(rest).split()[:40])) for first, *rest in filter(None, map(_prose, docstrings()))]
+    parts = [(first, " ".join(" ".join(rest).split()[:28])) for first, *rest in filter(None, map(_prose, docstrings()))]
     usable = {
         passage: query for query, passage in parts if 4 <= len(query.split()) <= 16 and len(passage.split()) >= 20
     }

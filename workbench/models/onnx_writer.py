@@ -1,5 +1,6 @@
 """Writing an onnx-ir model, one weight in memory at a time."""
 
+import contextlib
 import io
 import os
 import sys
@@ -115,7 +116,8 @@ def _write_inline(proto: onnx.ModelProto, weights: Weights, file: IO[bytes]) -> 
     length = len(graph) + sum(len(head) + size for head, _, size in records)
     opening = proto.SerializeToString() + wire.header(wire.MODEL_GRAPH, length)
     if sys.platform == "linux" and isinstance(file, io.BufferedWriter):
-        os.posix_fallocate(file.fileno(), 0, len(opening) + length)  # a quarter faster, and a full disk shows at once
+        with contextlib.suppress(OSError):  # only a hint, which makes writing a quarter faster
+            os.posix_fallocate(file.fileno(), 0, len(opening) + length)
     file.write(opening + graph)
     for head, tensor, size in records:
         file.write(head)

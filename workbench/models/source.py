@@ -187,7 +187,12 @@ class Source:
 
 def open_source(source: Any, revision: str | None = None, file: str | None = None) -> Source:
     if hasattr(source, "SerializeToString"):
-        source = source.SerializeToString()
+        from google.protobuf.message import EncodeError
+
+        try:
+            source = source.SerializeToString()
+        except (EncodeError, ValueError):
+            raise ValueError("A model over 2 GB cannot be passed in memory. Save it with external data.") from None
     if isinstance(source, bytes | bytearray | memoryview):
         _reject_unused("a model in memory", revision=revision, file=file)
         return Source(content=bytes(source), bare=True)

@@ -80,7 +80,12 @@ def find_tokenizer(
     if given is not None:
         return _given_tokenizer(given, lower_case)
     home = source.home()
-    return _read(home, subfolder, lower_case) if home else None
+    try:
+        return _read(home, subfolder, lower_case) if home else None
+    except (ValueError, FileNotFoundError):
+        if source.bare and home and not home.has("tokenizer.json"):  # some other word list lies beside the file
+            return None
+        raise
 
 
 def _given_tokenizer(given: Any, lower_case: bool) -> Tokenizer:

@@ -22,6 +22,8 @@ def atomic_write(path: PathLike, durable: bool = True) -> Iterator[IO[bytes]]:
     target = Path(os.path.realpath(Path(path).expanduser()))
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder. Give a file name.")
+    if target.exists() and not target.is_file():
+        raise FileExistsError(f"Cannot write {path}: it is not a plain file, and would be replaced by one.")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_name(target)
     try:

@@ -27,7 +27,7 @@ class Progress:
                 self._bar.set_postfix(figures, refresh=False)
             self._bar.update(count)
         elif time.monotonic() - self._started > QUIET_SECONDS:
-            from tqdm import tqdm
+            from tqdm.auto import tqdm
 
             self._bar = tqdm(total=self._total, initial=self._done, unit=f" {self._unit}", leave=False)
 

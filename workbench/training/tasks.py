@@ -28,6 +28,7 @@ from workbench.runtime import checks
 from workbench.training.checkpoint import Arrays
 from workbench.training.exporting import for_inference, with_weights
 from workbench.training.losses import SIDES
+from workbench.training.modes import switch_to_inference
 from workbench.training.network import Network, in_current_opset, stored_weights
 from workbench.training.optimizers import SGD, AdamW, Optimizer
 
@@ -155,7 +156,9 @@ class ArtifactTask:
     def _eval_model(self, purpose: str) -> ir.Model:
         if self._eval_file is None:
             raise RuntimeError(f"{purpose} needs the eval model. Pass eval_model= to from_artifacts.")
-        return self._eval_file.load()
+        model = self._eval_file.load()
+        switch_to_inference(model)  # it may list a BatchNormalization's training outputs, which nothing can load
+        return model
 
     def graph(self, training: bool) -> ir.Model:
         return self.network.model.clone() if training else self._usable(self._eval_model("Evaluating"))

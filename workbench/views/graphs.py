@@ -34,9 +34,7 @@ def draw_graph(*sources: Any, titles: tuple[str, ...] = ()) -> Picture:
     graphs = [counted_nodes(as_graph(source)) for source in sources]
     canvas, layouts = Canvas(), [lay_out(nodes, {}, _ends(nodes, MAX_BOXES), ports=True) for nodes in graphs]
     width, height = _columns(canvas, layouts, titles or ("",) * len(graphs), 0)
-    return Picture(
-        "Nodes drawn: " + " and ".join(f"{len(nodes):,}" for nodes in graphs), canvas.svg(width, height)
-    )
+    return Picture("Nodes drawn: " + " and ".join(f"{len(nodes):,}" for nodes in graphs), canvas.svg(width, height))
 
 
 def _columns(canvas: Canvas, layouts: list[Layout], titles: tuple[str, ...], top: float) -> tuple[float, float]:
