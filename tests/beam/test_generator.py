@@ -74,8 +74,12 @@ def test_distilgpt2_matches_transformers(distilgpt2):
 def test_dead_branches_free_their_slots(distilgpt2, monkeypatch):
     sizes, original = [], tree_cache.token_feeds
     monkeypatch.setattr(tree_cache, "token_feeds", lambda *given: sizes.append(given[3].shape[2]) or original(*given))
-    distilgpt2.generate("The old bridge", 8, 90, min_new_tokens=90)
-    assert max(sizes) < 8 * 90 / 2
+    trace = distilgpt2.generate("The old bridge", 8, 90, min_new_tokens=90).trace
+    ancestors = [set() for _ in range(91)]  # of each step's live paths: what a cache has to hold
+    for index, node in enumerate(trace.nodes):
+        ancestors[node.step].update(trace.lineage(index) if node.status == "kept" else ())
+    needed = 4 + max(map(len, ancestors))
+    assert needed <= max(sizes) <= needed * 9 / 8 + 16 < 8 * 90  # it grows by an eighth, in whole vectors
 
 
 def test_words_as_users_give_them(distilgpt2):

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib.util
 import re
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -74,9 +75,12 @@ def docstring_sentences() -> list[list[str]]:
 
 def docstring_pairs() -> list[tuple[str, str]]:
     """A function's one-line summary, and the start of the rest of its docstring. No summary or passage repeats."""
-    parts = [(first, " ".join(" ".join(rest).split()[:28])) for first, *rest in filter(None, map(_prose, docstrings()))]
+    parts = [
+        (first, textwrap.shorten(" ".join(rest), 160, placeholder=""))
+        for first, *rest in filter(None, map(_prose, docstrings()))
+    ]
     usable = {
-        passage: query for query, passage in parts if 4 <= len(query.split()) <= 16 and len(passage.split()) >= 20
+        passage: query for query, passage in parts if 4 <= len(query.split()) <= 16 and len(passage.split()) >= 18
     }
     pairs = list({query: passage for passage, query in usable.items()}.items())
     return [pairs[index] for index in np.random.default_rng(0).permutation(len(pairs))]
