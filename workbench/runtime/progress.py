@@ -1,5 +1,6 @@
 """A progress bar for work that turns out to take more than a second."""
 
+import os
 import threading
 import time
 from typing import Any, Self
@@ -29,7 +30,8 @@ class Progress:
         elif time.monotonic() - self._started > QUIET_SECONDS:
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(total=self._total, initial=self._done, unit=f" {self._unit}", leave=False)
+            is_off = bool(os.environ.get("TQDM_DISABLE"))  # tqdm's notebook bar does not look at this itself
+            self._bar = tqdm(total=self._total, initial=self._done, unit=f" {self._unit}", leave=False, disable=is_off)
 
     def __enter__(self) -> Self:
         return self
