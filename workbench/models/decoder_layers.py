@@ -45,7 +45,7 @@ class DecoderLayers(Layers):
         for new in (k, v):
             index = len(self.cache_shapes)
             cache = self.input(f"cache_{index}", np.float32, shape)
-            updated = self.ScatterND(cache, self._places, split_heads(self, new, heads.keys, heads.size))
+            updated = self.ScatterND(cache, self._places, self.split_heads(new, heads.keys, heads.size))
             cached.append(self.output(updated, f"updated_{index}", np.float32, shape))
             self.cache_shapes.append((heads.keys, heads.size))
         return self._attend(q, cached[0], cached[1], bias or self.mask, heads)
@@ -57,8 +57,8 @@ class DecoderLayers(Layers):
         return self._attend(q, k, v, self._source_mask, heads)
 
     def _attend(self, q: Value, k: Value, v: Value, mask: Value, heads: Heads) -> Value:
-        mixed = self.Attention(split_heads(self, q, heads.queries, heads.size), k, v, mask, scale=float(heads.scale))
-        return self.Reshape(self.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, heads.queries * heads.size])
+        mixed = self.Attention(self.split_heads(q, heads.queries, heads.size), k, v, mask, scale=float(heads.scale))
+        return self.merge_heads(mixed, heads.queries * heads.size)
 
     def narrowed(self, x: Value, width: int) -> Value:
         """Only the rows that need logits. After the last attention, the others have no further use."""
@@ -76,8 +76,3 @@ class DecoderLayers(Layers):
         if "final_logits_bias" in self.weights:
             logits = self.Add(logits, self.weight("final_logits_bias"))
         return self.LogSoftmax(logits, axis=-1)
-
-
-def split_heads(g: Layers, x: Value, heads: int, size: int) -> Value:
-    """[batch, tokens, heads × size] to [batch, heads, tokens, size]."""
-    return g.Transpose(g.Reshape(x, [0, 0, heads, size]), perm=[0, 2, 1, 3])

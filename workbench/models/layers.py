@@ -76,19 +76,24 @@ class Layers(Builder):
         hidden = self.Equal(attention_mask, 0)
         return self.Unsqueeze(self.Where(hidden, MASKED, 0.0), [1, 2])  # [batch, 1, 1, keys]
 
+    def split_heads(self, x: Value, heads: int, size: int) -> Value:
+        """[batch, tokens, heads × size] to [batch, heads, tokens, size]."""
+        return self.Transpose(self.Reshape(x, [0, 0, heads, size]), perm=[0, 2, 1, 3])
+
+    def merge_heads(self, x: Value, width: int) -> Value:
+        return self.Reshape(self.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, width])
+
     def attention(
         self, q: Value, k: Value, v: Value, bias: Value, heads: int, width: int, dropout: float = 0, scaled: bool = True
     ) -> Value:
         """q, k, v and the result are [batch, tokens, width]."""
-        split = [0, 0, heads, width // heads]
-        q = self.Transpose(self.Reshape(q, split), perm=[0, 2, 1, 3])  # [batch, heads, tokens, size]
-        k = self.Transpose(self.Reshape(k, split), perm=[0, 2, 3, 1])  # [batch, heads, size, tokens]
-        v = self.Transpose(self.Reshape(v, split), perm=[0, 2, 1, 3])
-        scores = self.Mul(
-            self.MatMul(q, k), 1 / math.sqrt(width // heads) if scaled else 1.0
-        )  # [batch, heads, tokens, tokens]
+        size = width // heads
+        q = self.split_heads(q, heads, size)
+        k = self.Transpose(self.Reshape(k, [0, 0, heads, size]), perm=[0, 2, 3, 1])  # [batch, heads, size, tokens]
+        v = self.split_heads(v, heads, size)
+        scores = self.Mul(self.MatMul(q, k), 1 / math.sqrt(size) if scaled else 1.0)  # [batch, heads, tokens, tokens]
         shares = self.dropout(self.Softmax(self.Add(scores, bias), axis=-1), dropout)
-        return self.Reshape(self.Transpose(self.MatMul(shares, v), perm=[0, 2, 1, 3]), [0, 0, width])
+        return self.merge_heads(self.MatMul(shares, v), width)
 
     def slots(self, ids: Value) -> Value:
         """0 to tokens − 1, for ids of [batch, tokens]."""

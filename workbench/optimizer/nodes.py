@@ -27,6 +27,11 @@ def base_operator(node: ir.Node) -> str:
     return node.op_type.partition("_")[0] if node.domain == FUNCTIONS else node.op_type.removeprefix("Fused")
 
 
+def layer_attributes(node: ir.Node) -> dict[str, Any]:
+    """Those of the layer inside a fused node, without its activation's."""
+    return {name: given for name, given in node.attributes.items() if not name.startswith("activation")}
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     found = node.attributes.get(name)
     if found is None:

@@ -18,6 +18,7 @@ from workbench.optimizer.nodes import (
     attribute,
     base_operator,
     constant_tensor,
+    layer_attributes,
     setting,
     settings_key,
     subgraphs,
@@ -170,7 +171,7 @@ class Inference:
         if op == "MatMulNBits" and inputs[0].shape:
             return [Facts(inputs[0].dtype, (*inputs[0].shape[:-1], attribute(node, "N")))]
         if op in ("Conv", "ConvTranspose", "Gemm") or (node.domain == FUNCTIONS and op in ("MatMul", "Dense")):
-            settings = [given for name, given in node.attributes.items() if not name.startswith("activation")]
+            settings = list(layer_attributes(node).values())
             layer = ir.Node("", op.replace("Dense", "MatMul"), [ir.Value(), ir.Value()], settings)
             return self._standard(layer, inputs[:2])
         return None

@@ -11,6 +11,7 @@ import numpy as np
 from workbench.runtime import checks
 from workbench.runtime.progress import Progress
 from workbench.training.feeds import arranged
+from workbench.training.losses import IGNORED_LABEL
 
 if TYPE_CHECKING:
     from workbench.training.session import TrainingSession
@@ -140,7 +141,7 @@ def _first(results: Any) -> float:
 def _weight(batch: dict[str, Any]) -> int:
     """What a batch's mean loss is a mean of."""
     labels = np.asarray(batch.get("labels", ()))
-    return int((labels != -100).sum()) if labels.dtype.kind in "iu" else len(next(iter(batch.values())))
+    return int((labels != IGNORED_LABEL).sum()) if labels.dtype.kind in "iu" else len(next(iter(batch.values())))
 
 
 def _live_curve() -> Any:

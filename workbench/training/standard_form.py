@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from workbench.models.builder import MICROSOFT, Builder
 from workbench.models.layers import ACTIVATIONS
-from workbench.optimizer.nodes import attribute, attributes, operand, scalar
+from workbench.optimizer.nodes import attribute, attributes, layer_attributes, operand, scalar
 
 
 def _biased(g: Builder, node: ir.Node) -> Any:
@@ -20,10 +20,7 @@ def _tanh_gelu(g: Builder, x: Any) -> Any:
 
 
 def _fused_layer(g: Builder, node: ir.Node) -> Any:
-    settings: dict[str, Any] = {
-        name: given for name, given in node.attributes.items() if not name.startswith("activation")
-    }
-    y = g.op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **settings)
+    y = g.op(node.op_type.removeprefix("Fused"), *node.inputs[:3], **layer_attributes(node))
     y = y if operand(node, 3) is None else g.Add(y, node.inputs[3])
     kind, given = attribute(node, "activation"), attribute(node, "activation_params", [])
     if kind == "Clip":

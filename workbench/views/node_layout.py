@@ -68,7 +68,7 @@ def _node_box(node: ir.Node, kind: str) -> Box:
 
 def _folded_box(nodes: Sequence[ir.Node], kinds: Mapping[ir.Node, str]) -> Box:
     common = [visible(op, 14) for op, _ in Counter(node.op_type for node in nodes).most_common(4)]
-    adjective = "more" if any(node in kinds for node in nodes) else "unchanged" if kinds else "more"
+    adjective = "unchanged" if kinds and not any(node in kinds for node in nodes) else "more"
     return Box(
         nodes[0], "folded", f"{len(nodes):,} {adjective} nodes", ", ".join(common[:3]) + ", …" * (len(common) > 3)
     )

@@ -1,6 +1,6 @@
 """BART: BERT's encoder block, and a decoder that normalizes after each part in the same way."""
 
-from workbench.models.decoder_layers import DecoderLayers, Heads, split_heads
+from workbench.models.decoder_layers import DecoderLayers, Heads
 from workbench.models.encoders.bert import Block
 from workbench.models.layers import Config, Layers, Value
 
@@ -40,7 +40,7 @@ def encoder(g: Layers, config: Config, ids: Value, mask: Value) -> list[Value]:
         x = block(g, x, bias, f"encoder.layers.{layer}")
     heads, layers = _decoder_heads(config), range(config["decoder_layers"])
     names = [f"decoder.layers.{layer}.encoder_attn.{part}_proj" for layer in layers for part in "kv"]
-    return [split_heads(g, g.linear(x, name), heads.keys, heads.size) for name in names]
+    return [g.split_heads(g.linear(x, name), heads.keys, heads.size) for name in names]
 
 
 def decoder(g: DecoderLayers, config: Config) -> tuple[Value, str]:

@@ -1,6 +1,6 @@
 """T5 and Flan-T5: no position vectors, but a bias by distance; no scale in attention."""
 
-from workbench.models.decoder_layers import DecoderLayers, Heads, split_heads
+from workbench.models.decoder_layers import DecoderLayers, Heads
 from workbench.models.layers import Config, Layers, Value
 
 _TABLES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")
@@ -46,7 +46,7 @@ def encoder(g: Layers, config: Config, ids: Value, mask: Value) -> list[Value]:
     names = [
         f"decoder.block.{layer}.layer.1.EncDecAttention.{part}" for layer in _decoder_layers(config) for part in "kv"
     ]
-    return [split_heads(g, g.linear(x, name), count, size) for name in names]
+    return [g.split_heads(g.linear(x, name), count, size) for name in names]
 
 
 def decoder(g: DecoderLayers, config: Config) -> tuple[Value, str]:
