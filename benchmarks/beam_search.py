@@ -2,11 +2,12 @@
 
 import json
 import subprocess
+from itertools import groupby
 
 import numpy as np
 
 from corpus import cached_paragraphs
-from harness import CORES, PEERS, WORK, call, compare, run, table, timed
+from harness import CORES, DEVICE, PEERS, WORK, call, compare, one_core, run, table, timed
 
 GPT2, T5, SMOL = "distilbert/distilgpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,13 +18,12 @@ def folder(tool, name):
 
 def prepare(contender, name):
     """Converts the model, and writes the prompts for all to read."""
-    import ctranslate2
     from transformers import AutoTokenizer
 
-    if not folder("ctranslate2", name).exists():
-        ctranslate2.converters.TransformersConverter(name).convert(
-            str(folder("ctranslate2", name)), quantization="float32"
-        )
+    if DEVICE == "cpu" and not folder("ctranslate2", name).exists():
+        from ctranslate2.converters import TransformersConverter
+
+        TransformersConverter(name).convert(str(folder("ctranslate2", name)), quantization="float32")
     tokenizer = AutoTokenizer.from_pretrained(name)
     prose = [text for text in cached_paragraphs() if len(text) > 200 and sum(map(str.isalpha, text)) > 0.78 * len(text)]
     lead = "translate English to German: " if name == T5 else ""
@@ -38,22 +38,20 @@ def prepare(contender, name):
 def workbench(name, precision, count):
     import workbench as wb
 
-    generator = wb.SequenceGenerator(name, precision=precision, device="cpu")
+    generator = wb.SequenceGenerator(name, precision=precision, device=DEVICE)
     return lambda texts, beams, new: generator.generate(texts, beams, new, n_best=1, min_new_tokens=new)
 
 
 def transformers(name, precision, count):
-    import torch
     import transformers as t
 
-    model = (t.AutoModelForSeq2SeqLM if name == T5 else t.AutoModelForCausalLM).from_pretrained(
-        name, dtype=torch.float32
-    )
+    kind = t.AutoModelForSeq2SeqLM if name == T5 else t.AutoModelForCausalLM
+    model = kind.from_pretrained(name, dtype=precision).to(DEVICE)
     tokenizer = t.AutoTokenizer.from_pretrained(name, padding_side="right" if name == T5 else "left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
     def generate(texts, beams, new):
-        feeds = tokenizer(texts, return_tensors="pt", padding=True)
+        feeds = tokenizer(texts, return_tensors="pt", padding=True).to(DEVICE)
         return tokenizer.batch_decode(model.generate(**feeds, num_beams=beams, min_new_tokens=new, max_new_tokens=new))
 
     return generate
@@ -116,33 +114,27 @@ def measure(contender, name, cases):
     return {
         str(index): timed(
             lambda n=count, k=str(length), b=beams, t=new: generate(texts[k][:n], b, t),
-            3 if count * new == 32 and tool != "transformers" else 1,
+            3 if DEVICE != "cpu" or (count * new == 32 and tool != "transformers") else 1,
         )
         for index, (count, length, new, beams) in enumerate(cases)
     }
 
 
-def rows_for(name, peers, cases):
-    """The float32 time, then each peer's time over ours at the same precision."""
+def rows_for(name, peers, cases, title=""):
+    """Our times, then each peer's time over ours at the same precision."""
     call(prepare, "peers", name)
-    rows = []
-    for count in dict.fromkeys(case[0] for case in cases):
-        group = [case for case in cases if case[0] == count]
-        results = compare(measure, ["workbench float32", "workbench int8", *peers], name, group)
+    precisions, rows = ["float32", "int8" if DEVICE == "cpu" else "float16"], []
+    ours = [f"workbench {precision}" for precision in precisions]
+    # CTranslate2 is set up for one prompt or for a list.
+    groups = [list(group) for _, group in groupby(cases, lambda case: DEVICE == "cpu" and case[0] > 1)]
+    for group in groups:
+        results = compare(measure, [*ours, *peers], name, group)
         for index, case in enumerate(group):
             seconds = {contender: result[str(index)] for contender, result in results.items()}
             ratios = [f"{seconds[peer] / seconds['workbench ' + peer.split()[1]]:.2f}" for peer in peers]
-            rows.append([*case, f"{seconds['workbench float32']:.2f}", f"{seconds['workbench int8']:.2f}", *ratios])
-    header = [
-        "prompts",
-        "prompt tokens",
-        "new tokens",
-        "beams",
-        "float32, s",
-        "int8, s",
-        *(f"× {peer}" for peer in peers),
-    ]
-    table(name, header, rows)
+            rows.append([*case, *(f"{seconds[each]:.3g}" for each in ours), *ratios])
+    header = ["prompts", "prompt tokens", "new tokens", "beams", *(f"{precision}, s" for precision in precisions)]
+    table(name + title, [*header, *(f"× {peer}" for peer in peers)], rows)
 
 
 CT2 = ["ctranslate2 float32", "ctranslate2 int8"]
@@ -215,5 +207,16 @@ def perplexity():
     table("Perplexity of 1,600 tokens", ["", "float32", "int8", "change"], rows)
 
 
+def one_thread():
+    with one_core():
+        rows_for(GPT2, CT2, [(1, 16, 32, 4)], ", on one core")
+
+
+def on_cuda():
+    cases = [(1, 16, 32, 1), (1, 16, 32, 4), (1, 200, 32, 16), (16, 16, 32, 4)]
+    for name in (GPT2, T5):
+        rows_for(name, ["transformers float32", "transformers float16"], cases, ", on CUDA")
+
+
 if __name__ == "__main__":
-    run({section.__name__: section for section in (gpt2, gpt2_long, t5, smollm2, memory, perplexity)}, globals())
+    run(globals(), [gpt2, gpt2_long, t5, smollm2, one_thread, memory, perplexity], [on_cuda])

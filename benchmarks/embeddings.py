@@ -2,12 +2,13 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from corpus import cached_paragraphs
-from harness import CORES, WORK, call, compare, run, table, timed
+from harness import CORES, DEVICE, WORK, call, compare, one_core, run, table, timed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_COPY = WORK / "minilm-onnx"  # Xenova's export of the same model, cut at the same 256 tokens
@@ -32,13 +33,14 @@ def prepare():
 def workbench(precision, name):
     import workbench as wb
 
-    return wb.EmbeddingModel(name, precision=precision, device="cpu").encode
+    return wb.EmbeddingModel(name, precision=precision, device=DEVICE).encode
 
 
-def sentence_transformers(name):
+def sentence_transformers(name, half):
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(name, device="cpu", local_files_only=True).encode
+    model = SentenceTransformer(name, device=DEVICE, local_files_only=True)
+    return partial((model.half() if half else model).encode, batch_size=32 if DEVICE == "cpu" else 256)
 
 
 def fastembed():
@@ -99,7 +101,7 @@ def load(contender, bulk=False, name=MINILM):
         return workbench(contender.split()[1], name)
     if contender.startswith("OpenVINO"):
         return openvino("THROUGHPUT" if bulk else "LATENCY")
-    return fastembed() if contender == "fastembed" else sentence_transformers(name)
+    return fastembed() if contender == "fastembed" else sentence_transformers(name, "float16" in contender)
 
 
 def throughput(contender, count, name=MINILM):
@@ -122,6 +124,12 @@ def extremes(contender):
 def one_query(contender):
     encode = load(contender)
     return {"seconds": timed(lambda: encode([QUERY]), 300)}
+
+
+def bulk_and_query(contender, count):
+    encode, texts = load(contender), cached_paragraphs()[:count]
+    np.save(WORK / f"{contender}.npy", encode(texts))
+    return {"rate": count / timed(lambda: encode(texts), 3), "seconds": timed(lambda: encode([QUERY]), 300)}
 
 
 def first_vector(contender):
@@ -207,5 +215,22 @@ def memory():
     table("int8, texts from a generator", ["texts", "texts/s", "result, MB", "peak MB"], rows)
 
 
+def one_thread():
+    prepare()
+    with one_core():
+        results = compare(throughput, CONTENDERS, 600)
+    table("One core, texts/s", CONTENDERS, [[f"{result['rate']:.0f}" for result in results.values()]])
+
+
+def on_cuda():
+    contenders = ["workbench float32", "workbench float16", "sentence-transformers", "sentence-transformers float16"]
+    results = compare(bulk_and_query, contenders, min(10_000, len(cached_paragraphs())))
+    rows = [
+        [name, f"{result['rate']:,.0f}", f"{result['seconds'] * 1e3:.2f}", agreement(name)]
+        for name, result in results.items()
+    ]
+    table("all-MiniLM-L6-v2 on CUDA", ["", "texts/s", "one query, ms", "cosine: mean, worst"], rows)
+
+
 if __name__ == "__main__":
-    run({"minilm": minilm, "lengths": lengths, "other_models": other_models, "memory": memory}, globals())
+    run(globals(), [minilm, lengths, other_models, one_thread, memory], [on_cuda])

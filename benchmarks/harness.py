@@ -1,5 +1,6 @@
 """Runs contenders side by side: each in a process of its own, in turns, in its own environment."""
 
+import contextlib
 import json
 import os
 import resource
@@ -8,13 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 PEERS = os.environ.get("PEERS_PYTHON", str(Path(__file__).parents[1] / ".venv-peers" / "bin" / "python"))
 WORK = Path(os.environ.get("BENCHMARK_FOLDER", Path(tempfile.gettempdir()) / "workbench-benchmarks"))
 ROUNDS = int(os.environ.get("ROUNDS", 3))
+DEVICE = os.environ.get("DEVICE", "cpu")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")} | {
     "TQDM_DISABLE": "1",
@@ -72,8 +74,20 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> N
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def run(sections: dict[str, Callable[[], None]], jobs: dict[str, Any]) -> None:
-    """A script's entry point: the sections named on the command line or all of them, or one job for `call`."""
+@contextlib.contextmanager
+def one_core() -> Iterator[None]:
+    """Processes that are started meanwhile may use one core only, and size their thread pools by that."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def run(jobs: dict[str, Any], cpu: Sequence[Callable[[], None]], cuda: Sequence[Callable[[], None]] = ()) -> None:
+    """A script's entry point: the sections named on the command line or all for DEVICE, or one job for `call`."""
+    sections = {section.__name__: section for section in (cpu if DEVICE == "cpu" else cuda)}
     WORK.mkdir(parents=True, exist_ok=True)
     if sys.argv[1:2] == ["--job"]:
         name, *arguments = json.loads(sys.argv[2])

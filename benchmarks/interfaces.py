@@ -64,4 +64,4 @@ def executors():
 
 
 if __name__ == "__main__":
-    run({"widgets": widgets, "executors": executors}, globals())
+    run(globals(), [widgets, executors])

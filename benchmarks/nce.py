@@ -124,4 +124,4 @@ def skipgram():
 
 
 if __name__ == "__main__":
-    run({"loss": loss, "session": session, "skipgram": skipgram}, globals())
+    run(globals(), [loss, session, skipgram])

@@ -151,4 +151,4 @@ def command_line():
 
 
 if __name__ == "__main__":
-    run({"exports": exports, "stacks": stacks, "scaling": scaling, "command_line": command_line}, globals())
+    run(globals(), [exports, stacks, scaling, command_line])

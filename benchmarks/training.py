@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from corpus import cached_paragraphs
-from harness import WORK, call, compare, run, table, timed
+from harness import DEVICE, WORK, call, compare, run, table, timed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # name -> the input's shape, the layers' widths or the convolutions' channels, and the steps to time
@@ -41,7 +41,7 @@ def workbench(name):
         wide = net.Gelu(net.Add(net.MatMul(net.x, net.normal("up", 384, 1536, scale=0.05)), net.normal("b1", 1536)))
         y = net.Add(net.MatMul(wide, net.normal("down", 1536, 384, scale=0.03)), net.normal("b2", 384))
         model = net.finish(net.LayerNormalization(net.Add(y, net.x), net.normal("gain", 384), net.normal("b3", 384)))
-    session, batch = wb.TrainingSession(model, loss, device="cpu"), data(name)
+    session, batch = wb.TrainingSession(model, loss, device=DEVICE), data(name)
     return lambda: session_step(session, *batch)
 
 
@@ -67,9 +67,17 @@ def pytorch(name, compiled):
         model = forward = nn.Sequential(
             *[part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())][:-1]
         )
-    optimizer, (x, y) = torch.optim.AdamW(model.parameters(), fused=True), map(torch.tensor, data(name))
+    optimizer, batch = torch.optim.AdamW(model.to(DEVICE).parameters(), fused=True), [*map(torch.tensor, data(name))]
     objective = (torch.compile if compiled else lambda f: f)(lambda x, y: loss(forward(x), y))
-    return lambda: (objective(x, y).backward(), optimizer.step(), optimizer.zero_grad())
+    return lambda: torch_step(objective(*(array.to(DEVICE) for array in batch)), optimizer)
+
+
+def torch_step(loss, optimizer):
+    """As a session's step, it takes its batch from the host and gives the loss back."""
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
 
 
 def jax_step(name):
@@ -130,25 +138,24 @@ def fine_tune(contender):
     if contender == "workbench":
         import workbench as wb
 
-        session = wb.TrainingSession(MINILM, "info_nce", wb.AdamW(2e-5), device="cpu")
+        session = wb.TrainingSession(MINILM, "info_nce", wb.AdamW(2e-5), device=DEVICE)
         return {"seconds": timed(lambda: session_step(session, *pairs), 12)}
     import torch
     from transformers import AutoModel, AutoTokenizer
 
     model, tokenizer = (
-        AutoModel.from_pretrained(MINILM, add_pooling_layer=False).train(),
+        AutoModel.from_pretrained(MINILM, add_pooling_layer=False).train().to(DEVICE),
         AutoTokenizer.from_pretrained(MINILM),
     )
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
 
     def embed(texts):
-        feeds = tokenizer(texts, padding=True, return_tensors="pt")
+        feeds = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
         return torch.nn.functional.normalize((model(**feeds)[0] * feeds["attention_mask"][..., None]).sum(1))
 
     def step():
-        torch.nn.functional.cross_entropy(20 * embed(pairs[0]) @ embed(pairs[1]).T, torch.arange(16)).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        scores = 20 * embed(pairs[0]) @ embed(pairs[1]).T
+        torch_step(torch.nn.functional.cross_entropy(scores, torch.arange(16, device=DEVICE)), optimizer)
 
     return {"seconds": timed(step, 12)}
 
@@ -163,13 +170,16 @@ def checkpoint_times(contender):
         import torch
         from transformers import AutoModel
 
-        state = [{k: v.clone() for k, v in AutoModel.from_pretrained(MINILM).state_dict().items()} for _ in range(3)]
+        state = [
+            {k: v.to(DEVICE, copy=True) for k, v in AutoModel.from_pretrained(MINILM).state_dict().items()}
+            for _ in range(3)
+        ]
         save, load = lambda path: torch.save(state, path), torch.load
     return {"save": timed(lambda: (path.unlink(missing_ok=True), save(path)), 3), "load": timed(lambda: load(path), 3)}
 
 
 def steps():
-    peers = ["PyTorch", "PyTorch compiled", "JAX"]
+    peers = ["PyTorch", "PyTorch compiled", "JAX"] if DEVICE == "cpu" else ["PyTorch"]
     results = compare(measure, ["workbench", *peers])
     ours = results["workbench"]
     rows = [
@@ -199,4 +209,4 @@ def minilm():
 
 
 if __name__ == "__main__":
-    run({"steps": steps, "minilm": minilm}, globals())
+    run(globals(), [steps, minilm], [steps, minilm])
