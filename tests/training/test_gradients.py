@@ -85,6 +85,11 @@ ROWS = [
     *(f'y = Conv<auto_pad="SAME_{end}", strides=[2,1]>(a[1,2,6,5], b[2,2,3,2])' for end in ("UPPER", "LOWER")),
     "y = ConvTranspose<strides=[2,2], pads=[1,0,0,1], output_padding=[1,0], group=2>(a[2,4,3,3], b[4,3,3,2], c[6])",
     "y = MaxPool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,0], ceil_mode=1>(a[2,2,6,5])",
+    *(
+        f"s = Sub(a[{shape}], half) r = Relu(s) p = MaxPool<kernel_shape=[{side}], strides=[{side}]>(r) y = Mul(p, p)"
+        for shape, side in [("2,2,4,6", "2,2"), ("1,2,6,4", "3,1"), ("2,1,8", "4"), ("1,1,2,4,3", "2,2,3")]
+    ),
+    "r = Relu(a[1,2,5,4]) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(r) y = Exp(p)",
     "y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a[2,2,5,4])",
     *(
         f"y = AveragePool<kernel_shape=[3], strides=[2], pads=[1,1], ceil_mode=1, count_include_pad={n}>(a[2,2,6])"
@@ -128,7 +133,7 @@ def graph_of(row):
 def test_against_finite_differences(row):
     graph, projection = graph_of(row), np.random.default_rng(1).standard_normal(2000).astype(np.float32)
     scalars = [tensor.name for tensor in graph.graph.initializer if tensor.name in "abcd"]
-    session = wb.TrainingSession(graph, loss=None, trainable=scalars if "Pow" in row else None, device="cpu")
+    session = wb.TrainingSession(graph, loss=None, trainable=scalars if "Pow" in row else None)
     onnx.checker.check_model(session.gradient_graph, full_check=True)
     assert {node.domain for node in session.gradient_graph.graph.node} == {""}
 
@@ -151,6 +156,21 @@ def test_against_finite_differences(row):
         np.testing.assert_allclose(
             gradient.ravel(), estimate, atol=1e-2 * max(0.3, np.abs(estimate).max()), err_msg=name
         )
+
+
+@pytest.mark.parametrize("side, size", [(2, 6), (3, 6), (2, 7)])
+def test_of_equal_elements_the_first_gets_a_pool_s_gradient(side, size):
+    random, count = np.random.default_rng(0), size // side
+    image = random.integers(3, size=(2, 2, size, size)).astype("f")
+    dy = random.standard_normal((2, 2, count, count), np.float32)
+    body = f"y = MaxPool<kernel_shape=[{side},{side}], strides=[{side},{side}]>(image) z = Mul(y, dy)"
+    graph = model(f"(float[2,2,n,n] dy) => (float loss) {{ {body} loss = ReduceSum<keepdims=0>(z) }}", image=image)
+    session, expected = wb.TrainingSession(graph, loss=None), np.zeros_like(image)
+    session.train_step(dy)
+    for n, c, row, column in np.ndindex(dy.shape):
+        window = np.s_[n, c, row * side : (row + 1) * side, column * side : (column + 1) * side]
+        expected[window].flat[image[window].argmax()] = dy[n, c, row, column]
+    np.testing.assert_array_equal(session.gradients["image"], expected)
 
 
 def test_every_rule_has_a_row():

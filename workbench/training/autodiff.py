@@ -26,6 +26,7 @@ def tidy(model: ir.Model, *more: str) -> None:
 def differentiate(model: ir.Model, names: Sequence[str]) -> list[str]:
     """Add an output for the gradient of the first output, a scalar, by each of these inputs. Returns their names."""
     tidy(model, "kernels")
+    _pool_before_relu(model)
     inputs = {value.name: value for value in model.graph.inputs}
     weights = [inputs[name] for name in names]
     while _expand_definitions(model, weights):
@@ -63,8 +64,24 @@ def differentiate(model: ir.Model, names: Sequence[str]) -> list[str]:
         g.float_type = weight.dtype.numpy() if weight.dtype else np.float32
         gradient = gradients.get(weight) or g.filled(g.Shape(weight))
         outputs.append(str(g.output(g.Identity(gradient), f"{weight.name}_grad", weight.dtype, weight.shape).name))
+    model.graph.sort()  # a rule may have replaced its forward node
     tidy(model)
     return outputs
+
+
+def _pool_before_relu(model: ir.Model) -> None:
+    """MaxPool(Relu(x)) = Relu(MaxPool(x)), gradient and all, and Relu is left with a fraction of the elements."""
+    for pool in [node for node in model.graph if (node.op_type, len(node.outputs)) == ("MaxPool", 1)]:
+        between, result = pool.inputs[0], pool.outputs[0]
+        relu = None if between is None else between.producer()
+        if between is None or relu is None or relu.op_type != "Relu" or len(between.uses()) > 1:
+            continue
+        if not (between.is_graph_output() or result.is_graph_output()):
+            result.replace_all_uses_with(between)
+            pool.replace_input_with(0, relu.inputs[0])
+            relu.replace_input_with(0, result)
+            between.shape = result.shape
+    model.graph.sort()
 
 
 def _dependent(model: ir.Model, weights: Collection[ir.Value], facts: Inference) -> set[ir.Value]:

@@ -50,6 +50,14 @@ class Backward(Builder):
     def total(self, value: Value, axes: Any, keep: bool = True) -> Value:
         return self.ReduceSum(value, axes, keepdims=int(keep))
 
+    def channel_means(self, value: Any, rank: int, over_batch: bool = True) -> Value:
+        """In two steps, each of which the runtime has a fast way for. The axes are kept."""
+        value = self.ReduceMean(value, list(range(2, rank))) if rank > 2 else value
+        return self.ReduceMean(value, [0]) if over_batch else value
+
+    def by_channel(self, vector: Any, rank: int) -> Value:
+        return self.Reshape(vector, [1, -1, *[1] * (rank - 2)])
+
     def swapped(self, value: Any, rank: int) -> Value:
         return self.Transpose(value, perm=[*range(rank - 2), rank - 1, rank - 2])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -62,28 +61,34 @@ def switch_to_training(model: ir.Model, statistics: Collection[str]) -> Training
 
 
 def _normalized(g: Backward, node: ir.Node, statistics: Collection[str], found: Training) -> Value:
+    """Afterwards a BatchNormalization node always takes its own batch's statistics, which its gradient relies on."""
     x, gain, bias, *running = node.inputs
     rank, epsilon = g.rank(x), attribute(node, "epsilon", 1e-5)
-
-    def by_channel(value: Any) -> Value:
-        return g.Reshape(value, [1, -1, *[1] * (rank - 2)])
-
-    def average(value: Any) -> Value:  # in two steps, each of which the runtime has a fast way for
-        value = g.ReduceMean(value, list(range(2, rank))) if rank > 2 else value
-        return g.ReduceMean(value, [0]) if running else value
-
-    if running and (running[0] is None or running[0].name not in statistics):
-        centred, variance = g.Sub(x, by_channel(running[0])), by_channel(running[1])
+    if not running:
+        centred = g.Sub(x, g.channel_means(x, rank, over_batch=False))
+        variance = g.channel_means(g.Mul(centred, centred), rank, over_batch=False)
+    elif running[0] is None or running[0].name not in statistics:
+        centred, variance = g.Sub(x, g.by_channel(running[0], rank)), g.by_channel(running[1], rank)
     else:
-        centred = g.Sub(x, mean := average(x))
-        variance, momentum = average(g.Mul(centred, centred)), attribute(node, "momentum", 0.9)
-        for old, now in zip(running, (mean, variance), strict=False):
-            assert old is not None and old.name is not None
-            outputs = {value.name: value for value in g.graph.outputs}
-            latest = outputs.get(found.statistics.get(old.name), old)  # a layer may be used twice
-            new = g.Add(g.Mul(latest, momentum), g.Mul(g.Reshape(now, [-1]), 1 - momentum))
-            found.statistics[old.name] = str(g.output(new, f"{old.name}_next", old.dtype, old.shape).name)
-    return g.Add(g.Mul(centred, g.Div(by_channel(gain), g.Sqrt(g.Add(variance, epsilon)))), by_channel(bias))
+        return g.BatchNormalization(x, gain, bias, *_batch_statistics(g, node, found), epsilon=epsilon)
+    scale = g.Div(g.by_channel(gain, rank), g.Sqrt(g.Add(variance, epsilon)))
+    return g.Add(g.Mul(centred, scale), g.by_channel(bias, rank))
+
+
+def _batch_statistics(g: Backward, node: ir.Node, found: Training) -> list[Value]:
+    """The mean and the variance of each channel. The running ones move toward them."""
+    x, _, _, *running = node.inputs
+    rank, momentum = g.rank(x), attribute(node, "momentum", 0.9)
+    mean = g.Reshape(g.channel_means(x, rank), [-1])
+    centred = g.Sub(x, g.by_channel(mean, rank))
+    batch = [mean, g.Reshape(g.channel_means(g.Mul(centred, centred), rank), [-1])]
+    for old, now in zip(running, batch, strict=True):
+        assert old is not None and old.name is not None
+        outputs = {value.name: value for value in g.graph.outputs}
+        latest = outputs.get(found.statistics.get(old.name), old)  # a layer may be used twice
+        new = g.Add(g.Mul(latest, momentum), g.Mul(now, 1 - momentum))
+        found.statistics[old.name] = str(g.output(new, f"{old.name}_next", old.dtype, old.shape).name)
+    return batch
 
 
 def _dropped(g: Backward, node: ir.Node, seed: Value, salt: int) -> list[Value]:

@@ -63,6 +63,8 @@ class Step:
         self._fetched = [*self.outputs, *gradients[len(names) :]]
         if state.dense.weights.size < _TINY and not any("Conv" in node.op_type for node in model.graph):
             runtime = replace(runtime, threads=1)
+        if runtime.optimization == "all":  # its blocked layout needs constant weights, so here it only adds reordering
+            runtime = replace(runtime, optimization="extended")
         self._session = load_session(model, runtime, rests=state.dense.weights.size >= _SHARES_THE_CORES)
         self._bindings: dict[bool, Binding] = {}
 

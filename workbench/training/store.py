@@ -14,6 +14,7 @@ from workbench.runtime.session import Buffer, View
 from workbench.runtime.threads import for_each
 from workbench.training.optimizers import Optimizer
 
+_ALIGNMENT = 16  # CUDA kernels load several numbers at a time, and fault on an address between such groups
 _PER_THREAD = 1 << 20  # below this many numbers, starting a thread costs more than it saves
 
 
@@ -22,9 +23,10 @@ class Flat:
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: np.dtype, runtime: Runtime) -> None:
         self.shapes, self.dtype, self.runtime = dict(shapes), dtype, runtime
-        starts = np.cumsum([0, *map(math.prod, shapes.values())]).tolist()
-        self.spans = {name: slice(*ends) for name, *ends in zip(shapes, starts, starts[1:], strict=False)}
-        self.size = starts[-1]
+        self.spans, self.size = {}, 0
+        for name, shape in shapes.items():
+            self.spans[name] = slice(self.size, self.size + math.prod(shape))
+            self.size += -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
         self.buffer = Buffer(np.zeros(max(self.size, 1), dtype), runtime)
 
     def like(self) -> "Flat":

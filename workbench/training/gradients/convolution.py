@@ -1,4 +1,4 @@
-"""Convolutions and pooling, in one to three dimensions."""
+"""Convolutions, in one to three dimensions."""
 
 import math
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.optimizer import sizes
-from workbench.optimizer.nodes import attribute, attributes, operand
+from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, NoGradient, Rule, Value
 
 
-def _window(node: ir.Node) -> dict[str, Any]:
+def window_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute(node, name) for name in ("strides", "dilations", "pads", "auto_pad")}
 
 
@@ -22,9 +22,9 @@ def _weight_shape(g: Backward, node: ir.Node) -> Any:
     return shape
 
 
-def _spread(g: Backward, node: ir.Node, dy: Value, weight: Any, x: Any, groups: int = 1) -> Value:
+def spread(g: Backward, node: ir.Node, dy: Value, weight: Any, x: Any, groups: int = 1) -> Value:
     """Each output's gradient goes back to the window that it came from. Padding is then cut off, or zeros added."""
-    window, axes = _window(node), g.rank(x) - 2
+    window, axes = window_of(node), g.rank(x) - 2
     full = g.ConvTranspose(dy, weight, group=groups, strides=window["strides"], dilations=window["dilations"])
     excess = g.Sub(g.Shape(full, start=2), g.Shape(x, start=2))
     begins: Any = (window["pads"] or [0] * axes)[:axes]
@@ -35,12 +35,12 @@ def _spread(g: Backward, node: ir.Node, dy: Value, weight: Any, x: Any, groups: 
 
 def _input_gradient(g: Backward, node: ir.Node, dy: Value) -> Value:
     """With stride 1 it is a convolution by the flipped kernel, which is faster than ConvTranspose."""
-    (x, weight), window, groups = node.inputs[:2], _window(node), attribute(node, "group", 1)
+    (x, weight), window, groups = node.inputs[:2], window_of(node), attribute(node, "group", 1)
     outputs, inputs, *kernel = _weight_shape(g, node)
     reach = np.subtract(kernel, 1) * (window["dilations"] or 1)
     pads = np.tile(reach, 2) - (window["pads"] or 0)
     if set(window["strides"] or [1]) != {1} or (window["auto_pad"] or "").startswith("SAME") or pads.min() < 0:
-        return _spread(g, node, dy, weight, x, groups)
+        return spread(g, node, dy, weight, x, groups)
     blocks = g.Transpose(g.Reshape(weight, [groups, outputs // groups, inputs, -1]), perm=[0, 2, 1, 3])
     flipped = g.Reshape(g.Slice(blocks, [-1], [-(2**62)], [3], [-1]), [groups * inputs, outputs // groups, *kernel])
     return g.Conv(dy, flipped, group=groups, dilations=window["dilations"], pads=pads.tolist())
@@ -50,7 +50,7 @@ def _weight_gradient(g: Backward, node: ir.Node, x: Any, dy: Any, positions: Any
     """dy times the input's unfolded patches. A convolution by one-hot kernels does the unfolding."""
     shape, groups = _weight_shape(g, node), attribute(node, "group", 1)
     outputs, inputs, *kernel = shape
-    taps, window = math.prod(kernel), _window(node)
+    taps, window = math.prod(kernel), window_of(node)
     if taps > 1 or set(window["strides"] or [1]) != {1} or any(window["pads"] or ()):
         planes = g.Reshape(x, g.join([-1, 1], g.Shape(x, start=2)))
         x = g.Conv(planes, np.eye(taps, dtype=g.float_type).reshape(taps, 1, *kernel), **window)
@@ -77,7 +77,7 @@ def _convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
 
 def _transposed_convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
     """A convolution's, with input and output swapped."""
-    (x, weight), window = node.inputs[:2], _window(node)
+    (x, weight), window = node.inputs[:2], window_of(node)
     extra = np.array(attribute(node, "output_padding", 0)) >= (window["strides"] or 1)
     if "output_shape" in node.attributes or (window["auto_pad"] or "").startswith("SAME") or extra.any():
         raise NoGradient("its output size is not set by pads")
@@ -86,33 +86,4 @@ def _transposed_convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
     return [dx, _weight_gradient(g, node, dy, x, shape and shape[2:]), _bias_gradient(g, node, dy)]
 
 
-def _max_pool(g: Backward, node: ir.Node, dy: Value, *_: Any) -> Value:
-    if attribute(node, "storage_order"):
-        raise NoGradient("it numbers its elements by column")
-    return g.scattered(dy, g.extra_output(node, 1), node.inputs[0])
-
-
-def _average_pool(g: Backward, node: ir.Node, dy: Value) -> Value:
-    x, kernel, window = node.inputs[0], attribute(node, "kernel_shape"), _window(node)
-    ones = np.ones((1, 1, *kernel), g.float_type)
-    if any(window["pads"] or ()) or attribute(node, "ceil_mode") or (window["auto_pad"] or "").startswith("SAME"):
-        # A window's divisor varies at the edges. Pooling ones gives real elements / divisor.
-        plane = g.filled(g.join([1, 1], g.Shape(x, start=2)), 1)
-
-        share = g.AveragePool(plane, **attributes(node))
-        if attribute(node, "ceil_mode") and not (window["auto_pad"] or "").startswith("SAME"):
-            pads = np.add(window["pads"] or 0, [0] * len(kernel) + (window["strides"] or [1] * len(kernel)))
-            window |= {"pads": pads.tolist(), "auto_pad": None}
-        real = g.Slice(g.Conv(plane, ones, **window), [0] * (2 + len(kernel)), g.Shape(share))
-        dy = g.Mul(dy, g.Div(share, real))
-    else:
-        ones = ones / ones.size
-    return g.shaped_as(_spread(g, node, g.Reshape(dy, g.join([-1, 1], g.Shape(dy, start=2))), ones, x), x)
-
-
-RULES: dict[str, Rule] = {
-    "Conv": _convolution,
-    "ConvTranspose": _transposed_convolution,
-    "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
-}
+RULES: dict[str, Rule] = {"Conv": _convolution, "ConvTranspose": _transposed_convolution}

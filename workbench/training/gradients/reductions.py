@@ -79,6 +79,17 @@ def _layer_norm(g: Backward, node: ir.Node, dy: Value, *_: Any) -> list[Any]:
     ]
 
 
+def _batch_norm(g: Backward, node: ir.Node, dy: Value) -> list[Value]:
+    """Its mean and variance are those of x, and what flows through them is included."""
+    (x, gain, _, mean, variance), epsilon = node.inputs, attribute(node, "epsilon", 1e-5)
+    rank, count, spread = g.rank(x), g.real(g.Div(g.Size(x), g.Size(gain))), g.Add(variance, epsilon)
+    centred = g.Sub(x, g.by_channel(mean, rank))
+    level, along = (g.Reshape(g.channel_means(value, rank), [-1]) for value in (dy, g.Mul(dy, centred)))
+    across = g.Sub(dy, g.Mul(centred, g.by_channel(g.Div(along, spread), rank)))
+    dx = g.BatchNormalization(across, gain, g.filled(g.Shape(gain)), level, variance, epsilon=epsilon)
+    return [dx, g.Div(g.Mul(along, count), g.Sqrt(spread)), g.Mul(level, count)]
+
+
 def _cumulative_sum(g: Backward, node: ir.Node, dy: Value) -> Value:
     return g.CumSum(
         dy, node.inputs[1], exclusive=attribute(node, "exclusive"), reverse=1 - attribute(node, "reverse", 0)
@@ -111,5 +122,6 @@ RULES: dict[str, Rule] = {
     "Softmax": _softmax,
     "LogSoftmax": _log_softmax,
     "SoftmaxCrossEntropyLoss": _cross_entropy,
+    "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
 }
