@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from corpus import cached_paragraphs
-from harness import DEVICE, WORK, call, compare, run, table, timed
+from harness import DEVICE, WORK, compare, run, table, timed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # name -> the input's shape, the layers' widths or the convolutions' channels, and the steps to time
@@ -175,7 +175,8 @@ def checkpoint_times(contender):
             for _ in range(3)
         ]
         save, load = lambda path: torch.save(state, path), torch.load
-    return {"save": timed(lambda: (path.unlink(missing_ok=True), save(path)), 3), "load": timed(lambda: load(path), 3)}
+    saves = [(path.unlink(missing_ok=True), timed(lambda: save(path)))[1] for _ in range(7)]
+    return {"save": np.median(saves), "load": timed(lambda: load(path), 7)}
 
 
 def steps():
@@ -192,7 +193,7 @@ def steps():
 def minilm():
     cached_paragraphs()
     ours, theirs = compare(fine_tune, ["workbench", "PyTorch"]).values()
-    files = [call(checkpoint_times, contender) for contender in ("workbench", "PyTorch")]
+    files = list(compare(checkpoint_times, ["workbench", "PyTorch"]).values())
     rows = [
         [
             "a step on 16 pairs",

@@ -125,6 +125,28 @@ def test_a_resumed_run_repeats_exactly(tmp_path, optimizer, format):
     assert dict(resumed.checkpoint.properties) == {"epoch": 2, "best": 0.5, "note": "café"}
 
 
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("format", ["safetensors", "onnxruntime"])
+def test_restoring_undoes_everything_since(tmp_path, steps_before, format):
+    session = wb.TrainingSession(noisy_network(), seed=0)
+    for _ in range(steps_before):
+        session.fit(spirals(16))
+    session.checkpoint.save(tmp_path / "c", format=format)
+    losses = session.fit(spirals(60), 2, 16).loss
+    session.train_step(*spirals(8))
+    session.checkpoint.properties["later"] = 1
+    session.restore(tmp_path / "c")
+    assert not session.checkpoint.properties and not any(map(np.any, session.gradients.values()))
+    assert session.fit(spirals(60), 2, 16).loss == losses
+
+    other, before = wb.TrainingSession(noisy_network(), optimizer=wb.SGD(0.1)), session.to_buffer()
+    other.fit(spirals(16))
+    for checkpoint, message in ((other.checkpoint, "another optimizer"), (session.checkpoint, "copy")):
+        with pytest.raises(ValueError, match=message):
+            session.restore(checkpoint)
+    assert_array_equal(session.to_buffer(), before)
+
+
 def test_the_runtimes_own_schema_reads_what_is_written(tmp_path):
     import onnxruntime.tools.ort_format_model  # noqa: F401
     from ort_flatbuffers_py.fbs.Checkpoint import Checkpoint

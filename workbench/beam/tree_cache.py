@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from workbench.beam.search import Path
+from workbench.models import MASKED
 from workbench.runtime.options import Runtime
 from workbench.runtime.session import Buffer, Session
 
-MASKED = np.float32(-1e9)
 SPARE = 0  # the slot that padding writes to and looks at
 PREFILL_TOKENS = 512  # of all prompts together, in one run
 
@@ -26,7 +26,11 @@ def token_feeds(
     places[..., 0] = np.arange(len(ids))[:, None, None]
     places[..., 1] = np.arange(heads)[:, None]
     places[..., 2] = slots[:, None]
-    return {"ids": ids, "positions": positions, "places": places, "mask": (~visible[:, None]) * MASKED}
+    return {"ids": ids, "positions": positions, "places": places, "mask": _bias(~visible[:, None])}
+
+
+def _bias(hidden: np.ndarray) -> np.ndarray:
+    return hidden * np.float32(MASKED)
 
 
 def padded(rows: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
@@ -115,7 +119,7 @@ class TreeDecoder:
         if "slot_positions" in self._session.inputs:
             feeds["slot_positions"] = self._slot_positions
         if self._source_mask is not None:
-            feeds["source_mask"] = np.repeat((self._source_mask == 0)[:, None, None] * MASKED, ids.shape[1], axis=2)
+            feeds["source_mask"] = np.repeat(_bias(self._source_mask == 0)[:, None, None], ids.shape[1], axis=2)
         self._binding.feed({name: np.ascontiguousarray(array) for name, array in feeds.items()})
         return self._binding.run(["log_probs"])[0]
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from workbench.models import MASKED
 from workbench.models.builder import Builder
 from workbench.models.checkpoint import Weights
 
 Value = ir.Value
-MASKED = -1e9  # added to the score of a key that must not be seen
 
 
 def _gelu(g: Builder, x: Value) -> Value:

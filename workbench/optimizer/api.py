@@ -8,7 +8,7 @@ from workbench.optimizer.editor import Settings
 from workbench.optimizer.result import OptimizationResult
 from workbench.optimizer.rules import CLEANUP, FAMILIES
 from workbench.runtime import checks
-from workbench.runtime.options import check_device, check_precision
+from workbench.runtime.options import named_device
 
 TARGETS = ("onnx", "onnxruntime", "functions")
 
@@ -34,12 +34,7 @@ def optimize(
     families unused, noops, constants, linear, activations and kernels. `calibration` is typical feeds, for int8.
     """
     checks.one_of("target", target, TARGETS)
-    check_device(device)
-    if device == "auto":
-        from workbench.runtime.session import choose_device
-
-        device = "cpu" if precision == "int8" else choose_device(device)
-    check_precision(precision, device)
+    device = named_device(device, precision)
     families = set(FAMILIES if fuse else CLEANUP)
     if rules is not None:
         families &= {checks.one_of("each of rules", name, FAMILIES) for name in checks.names("rules", rules)}

@@ -27,17 +27,20 @@ def thread_count(threads: int | None) -> int:
     return available_cores() if threads is None else checks.whole_number("threads", threads, most=MAX_THREADS)
 
 
-def check_device(device: object) -> None:
+def named_device(device: Any, precision: str) -> str:
+    """`device`, once it is known to go with `precision`. "auto" becomes what this machine has."""
     if not (isinstance(device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", device)):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or such as 'cuda:1', not {device!r}.")
-
-
-def check_precision(precision: str, device: str) -> None:
     checks.one_of("precision", precision, PRECISIONS)
+    if device == "auto":
+        from workbench.runtime.session import choose_device
+
+        device = "cpu" if precision == "int8" else choose_device(device)
     if precision == "float16" and device == "cpu":
         raise ValueError("precision='float16' needs a CUDA device. On the CPU, use 'float32' or 'int8'.")
     if precision == "int8" and device != "cpu":
         raise ValueError("precision='int8' runs on the CPU. On CUDA, use 'float32' or 'float16'.")
+    return device
 
 
 @dataclass(frozen=True)
@@ -53,10 +56,8 @@ class Runtime:
         from workbench.runtime.session import choose_device
 
         checks.known_options(options, [field.name for field in fields(cls)])
-        device, precision = options.get("device", "auto"), options.get("precision", "float32")
-        check_device(device)
-        device = "cpu" if (device, precision) == ("auto", "int8") else choose_device(device)
-        check_precision(precision, device)
+        precision = options.get("precision", "float32")
+        device = choose_device(named_device(options.get("device", "auto"), precision))
         optimization = checks.one_of("optimization", options.get("optimization", "all"), OPTIMIZATIONS)
         return cls(device, precision, optimization, thread_count(options.get("threads")))
 

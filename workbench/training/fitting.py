@@ -12,6 +12,7 @@ from workbench.runtime import checks
 from workbench.runtime.progress import Progress
 from workbench.training.feeds import arranged
 from workbench.training.losses import IGNORED_LABEL
+from workbench.training.state import State
 
 if TYPE_CHECKING:
     from workbench.training.session import TrainingSession
@@ -100,13 +101,13 @@ def _column(name: str, given: Any) -> np.ndarray:
     return column
 
 
-def fit(session: "TrainingSession", data: Any, epochs: int, batch_size: int, validation: Any) -> History:
+def fit(session: "TrainingSession", state: State, data: Any, epochs: int, batch_size: int, validation: Any) -> History:
     epochs, batch_size = checks.whole_number("epochs", epochs), checks.whole_number("batch_size", batch_size)
     if epochs > 1 and any(isinstance(each, Iterator) for each in (data, validation)):
         raise ValueError("A generator gives its batches only once. For more than one epoch, pass a list.")
     batches = Batches("data", data, session.input_names(), batch_size)
     held_out = None if validation is None else Batches("validation", validation, session.input_names(False), batch_size)
-    history, state, curve = History(), session._state, _live_curve()
+    history, curve = History(), _live_curve()
     try:
         with Progress("steps", batches.count and batches.count * epochs) as progress:
             for _ in range(epochs):

@@ -253,6 +253,15 @@ class TrainingSession:
         ends = np.cumsum([math.prod(state.shapes[name]) for name in names])
         state.write(dict(zip(names, np.split(values, ends[:-1]), strict=True)))
 
+    def restore(self, checkpoint: Any) -> None:
+        """Go back to a wb.Checkpoint, or to its file or bytes, with nothing built again. The optimizer stays."""
+        saved = _as_checkpoint(checkpoint)
+        if saved is self.checkpoint:
+            raise ValueError("session.checkpoint follows the training. Keep session.checkpoint.copy() to go back to.")
+        self._state.restore(saved.contents)
+        self.checkpoint.properties.clear()
+        self.checkpoint.properties.update(saved.properties)
+
     def export(self, path: PathLike, outputs: Iterable[str] | None = None) -> Path:
         """A plain model for inference. A hub encoder goes to a folder, unless the path ends in .onnx."""
         arrays, names = self._state.read(), None if outputs is None else checks.names("outputs", outputs)
@@ -262,7 +271,7 @@ class TrainingSession:
 
     def fit(self, data: Any, epochs: int = 1, batch_size: int = 32, validation: Any = None) -> fitting.History:
         """Train on a tuple or dict of arrays, shuffled each epoch, or on an iterable of batches."""
-        return fitting.fit(self, data, epochs, batch_size, validation)
+        return fitting.fit(self, self._state, data, epochs, batch_size, validation)
 
     def __repr__(self) -> str:
         count = sum(math.prod(self._state.shapes[name]) for name in self._state.trainable)
@@ -276,7 +285,7 @@ class _Gradients(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._state.trainable:
             raise KeyError(f"{name!r} is not a weight that trains.{checks.near_matches(name, self._state.trainable)}")
-        return self._state.gradients()[name].copy()
+        return self._state.gradients([name])[name].copy()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._state.trainable)

@@ -57,9 +57,11 @@ class State:
         for flat in (self.fixed, self.dense.weights, self.rows.weights):
             flat.write(arrays)
 
-    def gradients(self) -> Arrays:
+    def gradients(self, names: list[str] | None = None) -> Arrays:
+        if not self.has_gradients:
+            return {name: np.zeros(self.shapes[name], self.dtype) for name in names or self.trainable}
         found = self.dense.gradients.read() | self.rows.gradients.read()
-        return {name: found[name] if self.has_gradients else np.zeros_like(found[name]) for name in self.trainable}
+        return {name: found[name] for name in names or self.trainable}
 
     def reset_gradients(self) -> None:
         self.has_gradients = self.gradients_are_new = False
@@ -94,33 +96,39 @@ class State:
         return Progress(settings, moments, self.gradients() if self.gradients_are_new else {})
 
     def restore(self, contents: Contents) -> None:
-        arrays, progress = contents.read(), contents.progress()
+        """Contents that do not fit change nothing."""
+        arrays, progress = contents.read(), contents.progress() if self.optimizer else None
         check_fits(arrays, self.shapes)
+        if progress is not None and progress.settings["step"]:
+            self._check_moments(progress.moments)
         self.write(arrays)
-        if progress is None or self.optimizer is None:
+        self.reset_gradients()
+        if progress is None:
             return
-        if progress.settings["step"] and len(progress.moments) != self.optimizer.moments:
-            raise ValueError(
-                f"The checkpoint holds the state of another optimizer than {self.optimizer}. Leave optimizer= out, or "
-                "save it with include_optimizer_state=False."
-            )
-        if progress.settings["step"] and progress.moments and not progress.moments[0].keys() >= set(self.trainable):
-            missing = checks.listing(name for name in self.trainable if name not in progress.moments[0])
-            raise ValueError(
-                f"{missing} did not train when the checkpoint was saved, so it has no optimizer state for them. Freeze "
-                "them here too, or save it with include_optimizer_state=False."
-            )
         for store in self._stores:
-            for flat, saved in zip(
-                (store.gradients, *store.moments), (progress.gradients, *progress.moments), strict=False
-            ):
-                flat.write(saved)
+            if progress.gradients:
+                store.gradients.write(dict.fromkeys(self.trainable, 0) | progress.gradients)
+            for flat, saved in zip(store.moments, [*progress.moments, {}, {}], strict=False):
+                flat.write(dict.fromkeys(flat.shapes if self.step else (), 0) | saved)
         self.has_gradients = self.gradients_are_new = bool(progress.gradients)
         self.rows.find_touched()
         settings = progress.settings
         self.step, self.learning_rate = settings["step"], settings["learning_rate"]
         self.schedule = LinearSchedule(*settings["schedule"]) if settings.get("schedule") else None
         self.random.bit_generator.state = settings.get("random") or self.random.bit_generator.state
+
+    def _check_moments(self, moments: list[Arrays]) -> None:
+        assert self.optimizer is not None
+        if len(moments) != self.optimizer.moments:
+            raise ValueError(
+                f"The checkpoint holds the state of another optimizer than {self.optimizer}. Leave optimizer= out, or "
+                "save it with include_optimizer_state=False."
+            )
+        if missing := [name for name in self.trainable if moments and name not in moments[0]]:
+            raise ValueError(
+                f"{checks.listing(missing)} did not train when the checkpoint was saved, so it has no optimizer state "
+                "for them. Freeze them here too, or save it with include_optimizer_state=False."
+            )
 
 
 class _Loaded:

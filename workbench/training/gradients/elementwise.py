@@ -9,14 +9,23 @@ import onnx_ir as ir
 from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, Rule, Value
 
+
+def sigmoid_slope(g: Backward, y: Value) -> Value:
+    return g.Mul(y, g.Sub(1.0, y))
+
+
+def tanh_slope(g: Backward, y: Value) -> Value:
+    return g.Sub(1.0, g.Mul(y, y))
+
+
 # y = f(x): (g, x, y, dy) -> dx
 UNARY: dict[str, Callable[..., Value]] = {
     "Identity": lambda g, x, y, dy: dy,
     "Neg": lambda g, x, y, dy: g.Neg(dy),
     "Abs": lambda g, x, y, dy: g.Mul(dy, g.Sign(x)),
     "Relu": lambda g, x, y, dy: g.Mul(dy, g.real(g.Greater(y, 0.0))),
-    "Tanh": lambda g, x, y, dy: g.Mul(dy, g.Sub(1.0, g.Mul(y, y))),
-    "Sigmoid": lambda g, x, y, dy: g.Mul(dy, g.Mul(y, g.Sub(1.0, y))),
+    "Tanh": lambda g, x, y, dy: g.Mul(dy, tanh_slope(g, y)),
+    "Sigmoid": lambda g, x, y, dy: g.Mul(dy, sigmoid_slope(g, y)),
     "Softplus": lambda g, x, y, dy: g.Mul(dy, g.Sigmoid(x)),
     "Sqrt": lambda g, x, y, dy: g.Div(dy, g.Add(y, y)),
     "Reciprocal": lambda g, x, y, dy: g.Neg(g.Mul(dy, g.Mul(y, y))),

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, NoGradient, Rule, Value
+from workbench.training.gradients.elementwise import sigmoid_slope, tanh_slope
 
 _DEFAULTS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
 
@@ -48,14 +49,6 @@ def _outer(g: Backward, gradients: Value, values: Value) -> Value:
     return g.Gemm(g.Flatten(gradients, axis=2), g.Flatten(values, axis=2), transA=1)
 
 
-def _sigmoid_slope(g: Backward, gate: Value) -> Value:
-    return g.Mul(gate, g.Sub(1.0, gate))
-
-
-def _tanh_slope(g: Backward, value: Value) -> Value:
-    return g.Sub(1.0, g.Mul(value, value))
-
-
 def _lstm(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
     """The gradients of `from_inputs`, R, its bias, and the first hidden and cell states."""
     gates = g.Add(p.from_inputs, g.Add(g.MatMul(p.before, g.Transpose(p.recurrent)), p.recurrent_bias))
@@ -65,8 +58,8 @@ def _lstm(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
         g, lambda c, keep, add: [g.Add(g.Mul(c, keep), add)] * 2, [p.first_cell], [f, g.Mul(i, new)], False
     )
     squashed = g.Tanh(cells)
-    slopes = [g.Mul(new, _sigmoid_slope(g, i)), g.Mul(squashed, _sigmoid_slope(g, o))]
-    slopes += [g.Mul(_shifted(g, p.first_cell, cells), _sigmoid_slope(g, f)), g.Mul(i, _tanh_slope(g, new))]
+    slopes = [g.Mul(new, sigmoid_slope(g, i)), g.Mul(squashed, sigmoid_slope(g, o))]
+    slopes += [g.Mul(_shifted(g, p.first_cell, cells), sigmoid_slope(g, f)), g.Mul(i, tanh_slope(g, new))]
 
     def step(
         dh: Value, dc: Value, outer_h: Value, outer_c: Value, to_cell: Value, keep: Value, slope: Value
@@ -76,7 +69,7 @@ def _lstm(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
         d_gates = g.Mul(g.Concat(dc, dh, dc, dc, axis=1), slope)
         return [g.MatMul(d_gates, p.recurrent), g.Mul(dc, keep), d_gates]
 
-    series = [p.d_hidden, p.d_cell, g.Mul(o, _tanh_slope(g, squashed)), f, g.Concat(*slopes, axis=2)]
+    series = [p.d_hidden, p.d_cell, g.Mul(o, tanh_slope(g, squashed)), f, g.Concat(*slopes, axis=2)]
     dh, dc, d_gates = _scan(g, step, [g.filled(g.Shape(p.first_cell))] * 2, series, True)
     return [d_gates, _outer(g, d_gates, p.before), g.total(d_gates, [0, 1], keep=False), dh, dc]
 
@@ -96,8 +89,8 @@ def _gru(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
     read = p.before if resets_product else g.Mul(r, p.before)
     product = dense(read, rn, bn)
     new = g.Tanh(g.Add(xn, g.Mul(r, product) if resets_product else product))
-    to_new, to_update = g.Mul(g.Sub(1.0, z), _tanh_slope(g, new)), g.Mul(g.Sub(p.before, new), _sigmoid_slope(g, z))
-    to_reset = g.Mul(product if resets_product else p.before, _sigmoid_slope(g, r))
+    to_new, to_update = g.Mul(g.Sub(1.0, z), tanh_slope(g, new)), g.Mul(g.Sub(p.before, new), sigmoid_slope(g, z))
+    to_reset = g.Mul(product if resets_product else p.before, sigmoid_slope(g, r))
 
     def step(
         dh: Value, outer: Value, z: Value, r: Value, to_new: Value, to_update: Value, to_reset: Value
