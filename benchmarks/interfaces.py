@@ -5,10 +5,13 @@ import multiprocessing
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import numpy as np
 
 import workbench as wb
 from corpus import cached_paragraphs
-from harness import CORES, WORK, run, table, timed
+from harness import CORES, ROUNDS, WORK, run, table, timed
 from workbench.course import networks
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -55,10 +58,8 @@ def executors():
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool, cluster, Client(cluster) as client:
         rows = []
         for name, work, items in (("encode", model.encode, texts), ("generate", generator.generate, prompts)):
-            seconds = []
-            for executor in (None, pool, client):
-                work(items[: len(items) // 4], executor=executor)
-                seconds.append(timed(lambda work=work, items=items, executor=executor: work(items, executor=executor)))
+            calls = [partial(work, items, executor=executor) for executor in (None, pool, client)]
+            seconds = np.median([list(map(timed, calls)) for _ in range(1 + ROUNDS)][1:], axis=0)  # the first loads
             rows.append([name, *(f"{seconds[0] / each:.0%}" for each in seconds[1:])])
     table(f"{CORES} one-thread workers, as a share of the local rate", ["", "ProcessPoolExecutor", "Dask"], rows)
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import pytest
 from distributed import Client, LocalCluster
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import tiny
@@ -50,6 +52,14 @@ def test_same_results_in_the_same_order(tmp_path, encoder, executor):
     assert [[each.ids for each in beams] for beams in found] == [[each.ids for each in beams] for beams in expected]
 
 
+@given(st.lists(st.integers(1, 50), max_size=200), st.integers(1, 400), st.integers(1, 5))
+def test_shares_cover_every_item_once_and_stay_bounded(costs, most, count):
+    with ThreadPoolExecutor(count) as pool:
+        shares = [costs[share] for share in executors.Workers(pool).shares(costs, most)]
+    assert [cost for share in shares for cost in share] == costs
+    assert all(share and sum(share[:-1]) < most for share in shares)
+
+
 def test_each_worker_loads_once_on_one_thread(encoder, dask):
     def loaded(name):
         model = executors._models[name]
@@ -65,7 +75,7 @@ def test_each_worker_loads_once_on_one_thread(encoder, dask):
 def test_a_killed_dask_worker_loses_nothing(encoder, dask):
     def die_at_the_third_job():
         original, calls = wb.EmbeddingModel._rows, iter(range(99))
-        wb.EmbeddingModel._rows = lambda *given: os._exit(1) if next(calls) == 2 else original(*given)
+        wb.EmbeddingModel._rows = lambda *args: os._exit(1) if next(calls) == 2 else original(*args)
 
     before = dask.run(os.getpid)
     dask.run(die_at_the_third_job, workers=[min(before)])

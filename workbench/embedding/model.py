@@ -26,7 +26,7 @@ from workbench.runtime.files import PathLike
 from workbench.runtime.options import Runtime
 from workbench.runtime.progress import Progress
 
-JOB_CHARACTERS = 30_000  # sent to a worker at a time
+JOB_CHARACTERS = 150_000  # the most that a worker is sent at a time
 
 
 class TokenVectors(NamedTuple):
@@ -240,8 +240,8 @@ class EmbeddingModel:
     ) -> tuple[np.ndarray, int]:
         """A job holds texts of like length, which batch well, and the longest go first."""
         order = sorted(range(len(texts)), key=lambda index: -len(texts[index]))
-        work = np.cumsum([min(len(texts[index]), 6 * request.max_length) + 10 for index in order])
-        parts = np.split(order, np.flatnonzero(np.diff(work // min(JOB_CHARACTERS, work[-1] // workers.count + 1))) + 1)
+        costs = [min(len(texts[index]), 6 * request.max_length) + 10 for index in order]
+        parts = [order[share] for share in workers.shares(costs, JOB_CHARACTERS)]
         jobs = [([texts[index] for index in part], [positions[index] for index in part], request) for part in parts]
         pack = partial(ModelParcel, self, self._located.source)
         done = {}

@@ -6,9 +6,11 @@ model's recipe, and once more with its files if it cannot see them. Nothing rest
 
 import threading
 import warnings
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import accumulate
 from typing import Any, Protocol
 
 from workbench.runtime.options import available_cores
@@ -33,6 +35,15 @@ class Workers:
             self.count, self._executor = getattr(executor, "_max_workers", available_cores()), executor
         else:
             raise TypeError(f"executor must be a concurrent.futures.Executor or a Dask client, not {executor!r:.60}.")
+
+    def shares(self, costs: Sequence[int], most: int) -> Iterator[slice]:
+        """Runs of items, one for each job. They shrink toward the end, so that the workers finish together."""
+        totals, start = [0, *accumulate(costs)], 0
+        while start < len(costs):
+            size = min(most, max(most // 32, (totals[-1] - totals[start]) // (2 * self.count)))
+            end = bisect_left(totals, totals[start] + size, start + 1, len(costs))
+            yield slice(start, end)
+            start = end
 
     def run(
         self, name: str, pack: Callable[[bool], Parcel], work: Callable[..., Any], jobs: Sequence[tuple[Any, ...]]
