@@ -119,7 +119,7 @@ def test_a_narrow_beam_still_finds_its_required_phrases(seed, rule, size):
     assert beams and all(holds(each.ids, phrase) for each in beams for phrase in ([5, 6], [5, 7], [8]))
 
 
-@given(SEEDS, st.sampled_from([3, 700, 5003]), st.integers(1, 40), st.booleans())
+@given(SEEDS, st.sampled_from([3, 700, 5003, 8192]), st.integers(1, 40), st.booleans())
 def test_selection_equals_sorting(seed, width, count, overall):
     random = np.random.default_rng(seed)
     values = np.where(random.random((3, width)) < random.random(), -np.inf, -random.integers(0, 900, (3, width)) / 7)
@@ -128,6 +128,13 @@ def test_selection_equals_sorting(seed, width, count, overall):
     flat = np.argsort(-(values + offsets[:, None]).reshape(1 if overall else 3, -1), kind="stable")[:, :count]
     expected = (flat + np.arange(len(flat))[:, None] * width).ravel()
     assert sorted(rows * width + columns) == sorted(expected[values.ravel()[expected] > -np.inf])
+
+
+@given(st.integers(0, 5002), st.sampled_from([np.nan, np.inf]), st.sampled_from([None, lambda scores: scores]))
+def test_one_bad_score_anywhere_is_the_model_s_fault(place, bad, adjust):
+    row = np.where(np.arange(5003) == place, bad, -9.0)
+    with pytest.raises(ValueError, match=r"The model gave NaN or \+inf at step 1"):
+        wb.beam_search(lambda tokens, state: (row[None], state), adjust=adjust)
 
 
 WORDS = ["<s>", "</s>", "a", "b"]

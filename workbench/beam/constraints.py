@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.beam.options import Options, Special, Speller
+from workbench.beam.selection import check_finite
 from workbench.beam.words import Words
 
 Ids = tuple[int, ...]
@@ -76,6 +77,7 @@ class Constraints:
         return log_probs
 
     def _adjusted(self, log_probs: np.ndarray, paths: Sequence[Ids], step: int) -> np.ndarray:
+        check_finite(log_probs)  # or else `adjust` would get the blame
         adjust: Any = self.options.adjust
         ids = [np.array(paths, np.int64).reshape(len(paths), step)] * self._adjust_takes_ids
         changed = adjust(log_probs, *ids)

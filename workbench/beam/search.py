@@ -10,7 +10,7 @@ import numpy as np
 from workbench.beam.constraints import Constraints, Ids
 from workbench.beam.options import MAX_SCORES
 from workbench.beam.results import Beams, Hypothesis, Node, Trace
-from workbench.beam.selection import best_in_rows
+from workbench.beam.selection import NotFinite, best_in_rows
 
 
 class Path(NamedTuple):
@@ -48,8 +48,16 @@ class Search:
 
     def advance(self, log_probs: np.ndarray) -> None:
         """May change `log_probs`."""
-        self._check(log_probs)
-        log_probs = self.constraints.apply(log_probs, [path.ids for path in self.paths], self._step)
+        if self._step == 0:
+            self._check_width(log_probs.shape[1])
+        try:
+            self._choose(self.constraints.apply(log_probs, [path.ids for path in self.paths], self._step))
+        except NotFinite:
+            raise ValueError(f"The model gave NaN or +inf at step {self._step + 1}.") from None
+        self.paths = [path for group in self._groups for path in group.live]
+        self._step += 1
+
+    def _choose(self, log_probs: np.ndarray) -> None:
         taken: Counter[int] = Counter()  # by the earlier groups, in this step
         first_row = 0
         for group in (group for group in self._groups if group.live):
@@ -63,17 +71,11 @@ class Search:
             if self._is_settled(group):
                 group.live = []
             first_row = next_row
-        self.paths = [path for group in self._groups for path in group.live]
-        self._step += 1
 
-    def _check(self, log_probs: np.ndarray) -> None:
-        if self._step == 0:
-            width = log_probs.shape[1]
-            self.constraints.check_width(width)
-            if min(self.options.beam_size, width ** min(self.constraints.limit - 1, 20)) * width > MAX_SCORES:
-                raise ValueError(f"beam_size × vocabulary is over the limit of {MAX_SCORES:,}. Use a smaller beam.")
-        if not log_probs.max() < np.inf:
-            raise ValueError(f"The model gave NaN or +inf at step {self._step + 1}.")
+    def _check_width(self, width: int) -> None:
+        self.constraints.check_width(width)
+        if min(self.options.beam_size, width ** min(self.constraints.limit - 1, 20)) * width > MAX_SCORES:
+            raise ValueError(f"beam_size × vocabulary is over the limit of {MAX_SCORES:,}. Use a smaller beam.")
 
     def _candidates(self, live: list[Path], rows: np.ndarray) -> list[Candidate]:
         """Best first. Overall, there are enough for a full beam even if every path ends."""

@@ -23,9 +23,11 @@ _LEVELS = {
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
 }
-_FATAL_ONLY = 4  # errors reach the caller as exceptions; the log would repeat them as a raw dump
+_WARNINGS, _FATAL_ONLY = 2, 4  # errors reach the caller as exceptions; the log would repeat them as a raw dump
 # On the CPU these fused kernels are slower than the operators that they replace, SkipLayerNormalization 8 times.
 _SLOW_CPU_FUSIONS = ["SkipLayerNormFusion", "EmbedLayerNormFusion", "BiasGeluFusion"]
+# This one waits for the device three times, and hides the shapes that the later fusions need.
+_SLOW_CUDA_FUSIONS = ["GatherToSliceFusion"]
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 # Two one-node models, serialized, since a cached model loads without the slow import of onnx.
 _INTEGER_PRODUCT = bytes.fromhex(  # y = MatMulInteger(uint8 a, int8 b)
@@ -65,12 +67,12 @@ class Session:
             options.add_session_config_entry("session.force_spinning_stop", "1")
         if runtime.precision == "int8" and _int8_saturates():  # the exact kernels take twice as long
             options.add_session_config_entry("session.x64quantprecision", "1")
-        with _clear_errors("load the model"):
+        with _clear_errors("load the model"), _quiet() if runtime.on_cuda else contextlib.nullcontext():
             self._session = ort.InferenceSession(
                 model,
                 options,
                 providers=_providers(runtime),
-                disabled_optimizers=[] if runtime.on_cuda else _SLOW_CPU_FUSIONS,
+                disabled_optimizers=_SLOW_CUDA_FUSIONS if runtime.on_cuda else _SLOW_CPU_FUSIONS,
                 enable_fallback=False,
             )
         if runtime.on_cuda and "CUDAExecutionProvider" not in self._session.get_providers():
@@ -92,15 +94,19 @@ class Buffer:
     """A tensor that stays on the device between runs. On the CPU it is the given array's own memory."""
 
     def __init__(self, array: np.ndarray, runtime: Runtime) -> None:
-        self._host, self.dtype = None if runtime.on_cuda else array, array.dtype
+        self._host, self.dtype, self.on_cuda = None if runtime.on_cuda else array, array.dtype, runtime.on_cuda
         self.value = ort.OrtValue.ortvalue_from_numpy(array, *_placement(runtime))
 
     def read(self) -> np.ndarray:
-        return self.value.numpy() if self._host is None else self._host
+        """On CUDA a copy, which is kept until a run writes to the tensor."""
+        if self._host is None:
+            self._host = self.value.numpy()
+        return self._host
 
-    def write(self, array: np.ndarray) -> None:
-        if array is not self._host:
-            self.value.update_inplace(array)
+    def flush(self) -> None:
+        """After changing what `read` gave."""
+        if self.on_cuda:
+            self.value.update_inplace(self.read())
 
 
 class View(NamedTuple):
@@ -120,6 +126,7 @@ class Binding:
         self._inputs: dict[str, Any] = {}  # kept alive: the runtime holds bare pointers
         self._outputs: dict[str, Any] = {}  # in the order in which the runtime lists them
         self._places: dict[str, int] = {}
+        self._written: set[Buffer] = set()  # on CUDA
 
     def feed(self, feeds: Mapping[str, np.ndarray | Buffer | View]) -> None:
         self._inputs.update(feeds)
@@ -134,6 +141,8 @@ class Binding:
         self._outputs.update(targets)
         for name, tensor in targets.items():
             self._io.bind_output(name, *self._located(tensor))
+            if self._owner.runtime.on_cuda:
+                self._written.add(tensor.buffer if isinstance(tensor, View) else tensor)
 
     def _located(self, tensor: Buffer | View) -> tuple[Any, ...]:
         buffer, start, shape = tensor if isinstance(tensor, View) else (tensor, 0, tensor.value.shape())
@@ -146,6 +155,8 @@ class Binding:
             self._io.bind_output(name, "cpu")  # afresh, since its shape may have changed
             if name not in self._outputs:
                 self._places[name], self._outputs[name] = len(self._outputs), None
+        for buffer in self._written:
+            buffer._host = None
         try:
             self._owner._session.run_with_iobinding(self._io)
         except Exception as error:
@@ -175,16 +186,23 @@ def _cuda_problem(device: str) -> str | None:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return "no NVIDIA driver was found"
-    ort.set_default_logger_severity(_FATAL_ONLY)
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints each library that it misses
             ort.preload_dlls()
             Session(_IDENTITY, Runtime(device)).run({"x": np.zeros(1, np.float32)})
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError, MemoryError):
         return "ONNX Runtime could not start a session on it"
-    finally:
-        ort.set_default_logger_severity(2)
     return None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """CUDA's kernels warn through the process's logger, not the session's: ScatterND once for every node."""
+    ort.set_default_logger_severity(_FATAL_ONLY)
+    try:
+        yield
+    finally:
+        ort.set_default_logger_severity(_WARNINGS)
 
 
 @functools.cache

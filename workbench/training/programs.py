@@ -23,7 +23,7 @@ _SHARES_THE_CORES = 1 << 21  # with this many weights, the update runs on thread
 
 
 def _bound(session: Session, state: State) -> Binding:
-    binding, views = session.binding(), state.fixed.views() | state.dense.weights.views()
+    binding, views = session.binding(), state.frozen.views() | state.statistics.views() | state.dense.weights.views()
     binding.feed({name: view for name, view in views.items() if name in session.inputs})
     return binding
 
@@ -49,14 +49,13 @@ class Step:
         model: ir.Model,
         state: State,
         runtime: Runtime,
-        statistics: Collection[str],
         drawn: Collection[str] = (),
         wanted: Collection[str] = (),
     ) -> None:
         self.model, self._state = model, state
         self.outputs = [str(value.name) for value in model.graph.outputs]
         self.signature = Signature(model, {*state.shapes, *drawn})
-        self._mode = switch_to_training(model, statistics)
+        self._mode = switch_to_training(model, state.statistics.shapes)
         names = list(state.dense.weights.shapes)
         gradients = differentiate(model, [*names, *wanted])
         self._gradients = dict(zip(names, gradients, strict=False))
@@ -94,5 +93,5 @@ class Step:
             state.dense.add_incoming()
         state.has_gradients = state.gradients_are_new = True
         if statistics:
-            state.fixed.write(dict(zip(mode.statistics, statistics, strict=True)))
+            state.statistics.write(dict(zip(mode.statistics, statistics, strict=True)))
         return results[: len(self._fetched)]

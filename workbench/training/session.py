@@ -98,13 +98,11 @@ class TrainingSession:
         names = network.trainable(trainable, frozen)
         if not names:
             raise ValueError("No weight is left to train: the model has no float initializers, or all are frozen.")
-        self._state = State(
-            network.weights, names, self._head.names if self._head else [], optimizer, self._runtime, random
-        )
+        moving, by_rows = network.statistics - set(frozen), self._head.names if self._head else []
+        self._state = State(network.weights, names, moving, by_rows, optimizer, self._runtime, random)
         network.weights.clear()
         if saved is not None:
             self._state.restore(saved.contents)
-        self._statistics = network.statistics - set(frozen)
         self._class_axis: int | None = None
         self._step = self._build_step()
 
@@ -116,7 +114,7 @@ class TrainingSession:
 
     def _build_step(self) -> Step:
         drawn = (self._head.drawn, self._head.wanted) if self._head else ()
-        step = Step(self._graph(True), self._state, self._runtime, self._statistics, *drawn)
+        step = Step(self._graph(True), self._state, self._runtime, *drawn)
         step.signature.ranges |= self._head.ranges if self._head else {}
         return step
 

@@ -1,7 +1,7 @@
 """Everything that changes as a model trains. It is what a session's checkpoint reads and writes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ class State:
         self,
         weights: Mapping[str, Any],
         trainable: list[str],
+        statistics: Collection[str],
         by_rows: list[str],
         optimizer: Optimizer | None,
         runtime: Runtime,
@@ -36,7 +37,9 @@ class State:
 
         self.dense = Store(flat(set(trainable) - set(by_rows)), optimizer)
         self.rows = RowStore(flat(set(trainable) & set(by_rows), replace(runtime, device="cpu")), optimizer)
-        self.fixed = flat(weights.keys() - trainable)
+        self.statistics = flat(statistics)  # apart from the frozen weights, since each step sends them to the device
+        self.frozen = flat(weights.keys() - trainable - set(statistics))
+        self._flats = [self.frozen, self.statistics, self.dense.weights, self.rows.weights]
         self._stores = [self.dense, self.rows] if self.rows.weights.size else [self.dense]
         self.write(
             {
@@ -50,11 +53,11 @@ class State:
         self.has_gradients = self.gradients_are_new = False
 
     def read(self) -> Arrays:
-        found = self.fixed.read() | self.dense.weights.read() | self.rows.weights.read()
+        found = {name: array for flat in self._flats for name, array in flat.read().items()}
         return {name: found[name] for name in self.shapes}
 
     def write(self, arrays: Mapping[str, Any]) -> None:
-        for flat in (self.fixed, self.dense.weights, self.rows.weights):
+        for flat in self._flats:
             flat.write(arrays)
 
     def gradients(self, names: list[str] | None = None) -> Arrays:

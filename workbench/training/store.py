@@ -36,7 +36,7 @@ class Flat:
         return {name: View(self.buffer, span.start, self.shapes[name]) for name, span in self.spans.items()}
 
     def read(self) -> dict[str, np.ndarray]:
-        """On the CPU these are the buffer's own memory."""
+        """Not copies: they may change with the next step."""
         host = self.buffer.read()
         return {name: host[span].reshape(self.shapes[name]) for name, span in self.spans.items()}
 
@@ -46,7 +46,7 @@ class Flat:
             host = self.buffer.read()
             for name in names:
                 host[self.spans[name]] = np.asarray(arrays[name]).ravel()
-            self.buffer.write(host)
+            self.buffer.flush()
 
 
 class Store:
