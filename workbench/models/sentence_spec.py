@@ -42,9 +42,14 @@ class SentenceSpec:
 
 
 def read_spec(folder: Folder) -> SentenceSpec:
+    try:
+        return _read_modules(folder) if folder.has("modules.json") else SentenceSpec()
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"{folder.label} has a sentence-transformers setting of the wrong kind ({error}).") from None
+
+
+def _read_modules(folder: Folder) -> SentenceSpec:
     spec = SentenceSpec()
-    if not folder.has("modules.json"):
-        return spec
     try:
         modules = [(module["type"], module["path"]) for module in read_json(folder.fetch("modules.json"))]
     except (KeyError, TypeError):

@@ -3,15 +3,42 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from workbench.models.decoders import DECODERS
+from workbench.models.encoders import ENCODERS
 from workbench.runtime import checks
 from workbench.runtime.cache import cache_folder, digest
 from workbench.runtime.files import read_json, write_json
 
+HUB_SECONDS = 10  # for the first answer
+MAX_SIZE = 1 << 24  # of a layer, or a count of layers, heads or positions
+_SIZE = f"a whole number from 1 to {MAX_SIZE:,}"
+_FITS: dict[str, Callable[[Any], bool]] = {
+    _SIZE: lambda value: type(value) is int and 0 < value <= MAX_SIZE,
+    "a number": lambda value: isinstance(value, int | float),
+    "a string": lambda value: isinstance(value, str),
+    "strings by name": lambda value: isinstance(value, dict) and {*map(type, value.values())} <= {str, type(None)},
+}
+_SETTINGS = {
+    "config.json": {"model_type": "a string"},
+    "model.safetensors.index.json": {"weight_map": "strings by name"},
+    "sentence_bert_config.json": {"max_seq_length": "a number"},
+    "config_sentence_transformers.json": {
+        "prompts": "strings by name",
+        "default_prompt_name": "a string",
+        "truncate_dim": _SIZE,
+    },
+}
+_SIZES = (
+    "d_kv d_model decoder_attention_heads decoder_layers dim encoder_attention_heads encoder_layers head_dim "
+    "hidden_size max_position_embeddings n_embd n_head n_heads n_layer n_layers n_positions num_attention_heads "
+    "num_decoder_layers num_heads num_hidden_layers num_key_value_heads num_layers relative_attention_max_distance "
+    "vocab_size"
+)
 _HOME_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -50,7 +77,7 @@ class Folder:
         content = read_json(self.fetch(name)) if required or self.has(name) else {}
         if not isinstance(content, dict):
             raise ValueError(f"{name} of {self.label} must hold a JSON object.")
-        return content
+        return _checked_settings(content, name, self.label)
 
     def fingerprint(self, names: list[str]) -> list[Any]:
         """Something that changes whenever one of these files does."""
@@ -92,11 +119,25 @@ class HubRepository(Folder):
             from huggingface_hub import hf_hub_download
 
             with _hub_errors(self.label):
+                _reach_hub()
                 hf_hub_download(self.label, name, revision=self.root.name)
         return path
 
     def fingerprint(self, names: list[str]) -> list[Any]:
         return [self.label, self.root.name, names]
+
+
+def _checked_settings(settings: dict[str, Any], name: str, label: str) -> dict[str, Any]:
+    """Those that are read here must be of their kind. One that is null counts as left out."""
+    kinds = _SETTINGS.get(PurePosixPath(name).name, {})
+    if kinds and str(settings.get("model_type")) in ENCODERS | DECODERS:  # other architectures' sizes may be lists
+        kinds = kinds | dict.fromkeys(_SIZES.split(), _SIZE)
+    for key, kind in kinds.items():
+        if settings.get(key) is None:
+            settings.pop(key, None)
+        elif not _FITS[kind](settings[key]):
+            raise ValueError(f"{key} in {name} of {label} must be {kind}, not {settings[key]!r:.60}.")
+    return settings
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -120,7 +161,15 @@ def _list_snapshot(name: str, revision: str | None) -> tuple[str, list[str]]:
         try:
             return listed(offline=True)
         except (CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
+            _reach_hub()
             return listed(offline=False)
+
+
+def _reach_hub() -> None:
+    """Any answer will do. With none, huggingface_hub would wait for ever, or retry for minutes."""
+    from huggingface_hub import constants, get_session
+
+    get_session().head(constants.ENDPOINT, timeout=HUB_SECONDS, follow_redirects=False)
 
 
 @contextlib.contextmanager
@@ -148,7 +197,8 @@ def _hub_errors(name: str) -> Iterator[None]:
     ):
         raise ConnectionError(
             f"{name!r} is not a local path, is not (fully) in the cache, and the Hugging Face Hub did not supply it. "
-            "Check the name and the network, or pass the folder of a copy."
+            "Check the name and the network, or pass the folder of a copy. For the course's models, run "
+            "`workbench download` where there is a network, and set HF_HUB_CACHE to a copy of its folder."
         ) from None
 
 
