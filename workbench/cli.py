@@ -28,9 +28,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    lab = commands.add_parser("lab", help="copy the course and open it; options such as --port=8890 go to JupyterLab")
+    lab = commands.add_parser(
+        "lab", help="copy the course and open it; other options go to JupyterLab, as --name=value"
+    )
     lab.set_defaults(run=_lab)
     lab.add_argument("folder", nargs="?", default="workbench-course", type=Path, help="no file there is overwritten")
+    lab.add_argument("--port", type=int, help="by default, the first free one from 8888")
     commands.add_parser("download", help="fetch the course's models ahead of a class").set_defaults(run=_download)
 
     optimize = commands.add_parser("optimize", help="rewrite an ONNX model so that it does less work")
@@ -69,7 +72,8 @@ def _lab(options: argparse.Namespace) -> int:
 
     if copied := classroom.copy_course(options.folder):
         _say(f"Copied {len(copied)} files to {options.folder}")
-    classroom.open_lab(options.folder, options.for_jupyter)
+    port = [] if options.port is None else [f"--port={options.port}"]
+    classroom.open_lab(options.folder, [*port, *options.for_jupyter])
     return 0
 
 

@@ -1,7 +1,9 @@
 """Setting up for a class: the notebooks in a folder of one's own, and the models in the cache."""
 
+import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -32,24 +34,32 @@ def open_lab(folder: Path, more: Sequence[str]) -> None:
         from jupyterlab.labapp import LabApp
     except ModuleNotFoundError:
         raise ModuleNotFoundError(
-            "JupyterLab is in the lab extra. In the checkout, run: pip install '.[lab]'"
+            "JupyterLab is in the lab extra. In a checkout, run: pip install '.[lab]'. "
+            "Anywhere else: pip install jupyterlab ipywidgets matplotlib pygraphviz"
         ) from None
     token = os.environ.get("JUPYTER_TOKEN") or f"t{secrets.token_hex(24)}"
     arguments = ["--ip=127.0.0.1", f"--IdentityProvider.token={token}", f"--ServerApp.root_dir={folder.resolve()}"]
     arguments += [f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]
     arguments += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    if "JUPYTER_TOKEN" not in os.environ:
+    if not os.environ.get("JUPYTER_TOKEN"):
         print(f"If the browser asks for a token: {token}", flush=True)
     LabApp.launch_instance(argv=[*arguments, *more])
 
 
 def download_models() -> Iterator[tuple[str, int]]:
-    """Loads each of the course's models, which fetches just what it needs. Gives its name and size in bytes."""
+    """Fetches what each of the course's models needs, and loads it. Gives its name and size in bytes."""
     import workbench as wb
+    from workbench.models.safetensors_files import weight_files
     from workbench.models.source import open_source
 
     for name in (*ENCODERS, *GENERATORS):
         (wb.EmbeddingModel if name in ENCODERS else wb.SequenceGenerator)(name)
-        folder = open_source(name).folder
+        source = open_source(name)
+        folder = source.folder
         assert folder is not None
+        for file in weight_files(folder) or [str(source.onnx_file())]:  # a load skips them if its graph is cached
+            folder.fetch(file)
+        for listing in folder.root.parents[1].glob("trees/*.json"):  # written for its owner's eyes, but all need it
+            with contextlib.suppress(OSError):
+                shutil.copymode(folder.fetch("config.json"), listing)
         yield name, sum(path.stat().st_size for path in folder.root.rglob("*") if path.is_file())
