@@ -57,7 +57,7 @@ def test_the_end_of_one_long_line_is_trained(tmp_path):
     assert {word[0] for word, _ in vectors.most_similar("d0")} == {"d"}
 
 
-@given(st.text("ab é\n\t\x00\xa0", max_size=200))
+@given(st.text("ab é\n\t\x01\xa0", max_size=200))
 def test_counting_across_blocks(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("corpus") / "text"
     path.write_text(text, encoding="utf-8")

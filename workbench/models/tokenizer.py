@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from workbench.models.source import Folder, Source, open_source
-from workbench.runtime.files import open_text, write_json
+from workbench.runtime.files import write_json
 
 _NO_LIMIT = 10**9  # transformers writes 1e30 for "no limit"
 
@@ -113,16 +113,20 @@ def _read(folder: Folder, subfolder: str, lower_case: bool, file: str | None = N
     settings = folder.json(subfolder + "tokenizer_config.json")
     path = folder.fetch(name)
     try:
-        if path.suffix == ".txt":
-            spec = _word_piece(path, folder.json(subfolder + "special_tokens_map.json") | settings)
+        if path.suffix.lower() == ".txt":
+            size = folder.json(subfolder + "config.json").get("vocab_size")
+            spec = _word_piece(path, folder.json(subfolder + "special_tokens_map.json") | settings, size)
         elif path.name == "vocab.json":
             model_type = folder.json(subfolder + "config.json").get("model_type")
             spec = _byte_pairs(folder.json(name), folder.fetch(subfolder + "merges.txt"), model_type == "gpt2")
         else:
-            spec = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+            spec = tokenizers.Tokenizer.from_str(_text(path))
         return _adjusted(spec, settings, lower_case)
-    except (ValueError, KeyError) as error:
-        raise ValueError(f"{path} is not a usable tokenizer ({error}). Download or save it again.") from None
+    except (ValueError, KeyError, TypeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:300]
+        raise ValueError(
+            f"{path} is not a usable tokenizer ({cause}). Download it again, or save it as UTF-8."
+        ) from None
 
 
 def _adjusted(spec: tokenizers.Tokenizer, settings: dict[str, Any], lower_case: bool) -> Tokenizer:
@@ -140,14 +144,24 @@ def _adjusted(spec: tokenizers.Tokenizer, settings: dict[str, Any], lower_case: 
     return Tokenizer(spec, settings)
 
 
+def _text(path: Path) -> str:
+    """A model's own files are UTF-8, and have no encoding= to say otherwise."""
+    return path.read_text(encoding="utf-8-sig")
+
+
 def _token_text(token: Any) -> str | None:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _word_piece(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    """The tokenizer of a BERT-like folder from before tokenizer.json."""
-    with open_text(path) as file:
-        vocabulary = {line.rstrip("\n"): index for index, line in enumerate(file)}
+def _word_piece(path: Path, settings: dict[str, Any], size: int | None) -> tokenizers.Tokenizer:
+    """The tokenizer of a BERT-like folder from before tokenizer.json.
+
+    A blank line between words takes an id, as in transformers, unless the model's `size` has no room for it.
+    """
+    words = [line.rstrip(" \t") for line in _text(path).rstrip(" \t\n").split("\n")]
+    vocabulary = {
+        word: index for index, word in enumerate(filter(None, words) if size and len(words) > size else words)
+    }
     roles = ("unk", "cls", "sep", "pad", "mask")
     special = {role: _token_text(settings.get(f"{role}_token")) or f"[{role.upper()}]" for role in roles}
     model: dict[str, Any] = {"type": "WordPiece", "vocab": vocabulary, "unk_token": special["unk"]}
@@ -160,8 +174,7 @@ def _word_piece(path: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
 
 def _byte_pairs(vocabulary: dict[str, int], merges: Path, unframed: bool) -> tokenizers.Tokenizer:
     """The tokenizer of a RoBERTa or GPT-2 folder from before tokenizer.json."""
-    with open_text(merges) as file:
-        pairs = [line.split() for line in file if line.strip() and not line.startswith("#version")]
+    pairs = [line.split() for line in _text(merges).split("\n") if line.strip() and not line.startswith("#version")]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     special = ("<|endoftext|>",) if unframed else ("<s>", "</s>", "<pad>", "<unk>", "<mask>")
     frame = None if unframed else _frame(vocabulary, "<s>", "</s>")

@@ -1,11 +1,12 @@
 """Reading users' text, and writing files that are either whole or absent."""
 
+import io
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -51,7 +52,7 @@ def write_json(path: PathLike, content: Any) -> None:
 def read_json(path: PathLike) -> Any:
     try:
         return json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON ({error}). Download or save it again.") from None
 
 
@@ -59,7 +60,9 @@ def read_json(path: PathLike) -> Any:
 def open_text(path: PathLike, encoding: str = "utf-8-sig") -> Iterator[IO[str]]:
     """A user's text file, with any line ends."""
     try:
-        with open(Path(path).expanduser(), encoding=encoding) as file:
+        with open(Path(path).expanduser(), "rb") as raw, io.TextIOWrapper(raw, encoding) as file:
+            if "\0" in raw.peek()[:256].decode(encoding, "ignore"):  # UTF-16 can pass for UTF-8 that is full of them
+                raise UnicodeError("it has NUL characters")
             yield file
     except UnicodeError as error:
         raise wrong_encoding(path, encoding, error) from None
@@ -68,7 +71,7 @@ def open_text(path: PathLike, encoding: str = "utf-8-sig") -> Iterator[IO[str]]:
 def wrong_encoding(path: PathLike, encoding: str, cause: object) -> ValueError:
     return ValueError(
         f"{path} is not {encoding.removesuffix('-sig')} text ({cause}). "
-        "Pass its encoding, such as encoding='cp1252' or encoding='utf-16'."
+        "Pass its encoding, such as encoding='cp1252', 'utf-16' or, with no byte-order mark, 'utf-16-le'."
     )
 
 
@@ -80,12 +83,14 @@ def read_lines(path: PathLike, encoding: str = "utf-8-sig") -> list[str]:
 
 def read_arrays(path: PathLike) -> dict[str, Any]:
     """The arrays of an .npz file, by name."""
-    import zipfile
-
     import numpy as np
 
-    try:
-        with np.load(path) as arrays:
-            return dict(arrays)
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile):
-        raise ValueError(f"{path} is not an .npz file of plain arrays. Write one with numpy.savez.") from None
+    # What zipfile, zlib and NumPy raise for damage shares no other base.
+    with open(Path(path).expanduser(), "rb") as file, suppress(Exception), np.load(file) as archive:
+        arrays = dict(archive)
+        if all(isinstance(array, np.ndarray) for array in arrays.values()):
+            return arrays
+    raise ValueError(
+        f"{path} is not an .npz file of plain arrays, or claims more than it or the memory holds. "
+        "Write one with numpy.savez."
+    )
