@@ -79,6 +79,16 @@ def test_a_cache_that_cannot_be_written(builds, tmp_path):
     assert len(builds) == 1
 
 
+def test_a_cache_that_fills_up(builds, tmp_path):
+    def build(folder):
+        if folder.is_relative_to(tmp_path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        (folder / "file").write_text("content")
+
+    assert (cache.cached_folder("full", build) / "file").read_text() == "content"
+    assert not list(tmp_path.glob("cache/graphs/*"))
+
+
 def test_the_oldest_entry_goes_first(builds, monkeypatch):
     old = fetch(builds, "old")
     os.utime(old.parent, (1, 1))

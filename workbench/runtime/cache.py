@@ -18,6 +18,7 @@ from workbench.runtime.files import read_json, temporary_name, write_json
 
 MAX_BYTES = 20 << 30  # past this, the entries that were used longest ago go
 MANIFEST = "manifest.json"
+Build = Callable[[Path], Iterable[Path] | None]
 
 
 def cache_folder() -> Path:
@@ -30,25 +31,25 @@ def digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def cached_folder(key: Any, build: Callable[[Path], Iterable[Path] | None]) -> Path:
+def cached_folder(key: Any, build: Build) -> Path:
     """The folder that `build` fills for `key`. A missing or damaged one is built; processes may race to do it.
 
     `build` may return files that it read and that the key does not cover. The entry lasts until one of them changes.
     """
-    name = digest(key)
-    entry = cache_folder() / "graphs" / name
+    try:
+        return _filled(cache_folder() / "graphs" / digest(key), build)
+    except OSError as error:
+        if error.errno is None:  # not the disk's complaint, but the builder's
+            raise
+    return _filled(_scratch_folder() / digest(key), build)  # the cache is read-only or full
+
+
+def _filled(entry: Path, build: Build) -> Path:
     if _is_whole(entry):
         with contextlib.suppress(OSError):
             os.utime(entry)
         return entry
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        (staging := temporary_name(entry)).mkdir()
-    except OSError:  # a read-only cache
-        entry = _scratch_folder() / name
-        if _is_whole(entry):
-            return entry
-        (staging := temporary_name(entry)).mkdir()
+    (staging := temporary_name(entry)).mkdir(parents=True)
     try:
         sources = {str(path): _stamp(path) for path in build(staging) or ()}
         files = {file.name: [*_stamp(file), _checksum(file)] for file in staging.iterdir()}
