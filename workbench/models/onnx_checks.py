@@ -1,6 +1,7 @@
 """The quick checks of a graph that everything else relies on. Unlike onnx's checker, they allow unknown operators."""
 
 import functools
+from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
@@ -14,20 +15,26 @@ def check_nodes(model: onnx.ModelProto) -> None:
         raise ValueError(f"its opset is {opset}")
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+    for function in model.functions:
+        _check_names([function.name, function.domain, *function.input, *function.output], function.node)
     graphs = [model.graph]
     while graphs:
         graph = graphs.pop()
-        names = [entry.name for part in (graph.input, graph.output, graph.initializer, graph.node) for entry in part]
-        for node in graph.node:
-            names += (node.op_type, node.domain, *node.input, *node.output, *(given.name for given in node.attribute))
-        if bytes in map(type, names):
-            raise ValueError("a name in it is not UTF-8")
+        _check_names([entry.name for entry in (*graph.input, *graph.output, *graph.initializer)], graph.node)
         for node in graph.node:
             nested = [given.g for given in node.attribute if given.type == given.GRAPH]
             graphs += nested
             is_simple = not nested and node.op_type != "Constant"  # whose weight may be large or external
             if is_simple and not node.domain and _is_current(node.op_type, opset):
                 onnx.checker.check_node(node, context)
+
+
+def _check_names(names: list[str], nodes: Iterable[onnx.NodeProto]) -> None:
+    for node in nodes:
+        names += (node.name, node.op_type, node.domain, *node.input, *node.output)
+        names += (given.name for given in node.attribute)
+    if bytes in map(type, names):
+        raise ValueError("a name in it is not UTF-8")
 
 
 @functools.cache
@@ -46,17 +53,23 @@ def check_structure(model: ir.Model) -> None:
                 _check_defined(value)
                 in_order &= value.producer() is None or value.producer() in seen
         seen.add(node)
+        if node.op_type == "Constant" and not node.domain and "value" in node.attributes:
+            _check_filled(node.attributes["value"].as_tensor())
     for graph in model.graphs():
         for value in graph.outputs:
             _check_defined(value)
         for value in graph.initializers.values():
-            if isinstance(value.const_value, ir.serde.TensorProtoTensor):
-                value.const_value.numpy()  # raises where the data do not fill the shape
+            _check_filled(value.const_value)
     if not in_order:
         try:
             model.graph.sort()
         except ValueError:
             raise ValueError("its graph has a cycle") from None
+
+
+def _check_filled(tensor: object) -> None:
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        tensor.numpy()  # raises where the data do not fill the shape
 
 
 def _check_defined(value: ir.Value) -> None:

@@ -25,6 +25,7 @@ _DAMAGE = (
     ValueError,
     TypeError,
     LookupError,
+    AssertionError,  # onnx-ir's, for numbers that are stored under another type
     DecodeError,
     ir.serde.SerdeError,
     onnx.checker.ValidationError,
@@ -166,21 +167,27 @@ def _hide_map_types(graph: onnx.GraphProto) -> None:
             entry.type.CopyFrom(onnx.TypeProto(opaque_type=hidden))
 
 
-def _densify(graph: onnx.GraphProto) -> None:
+def _densify(main: onnx.GraphProto) -> None:
     """onnx-ir has no sparse tensors. The runtime makes them dense on loading too."""
-    graph.initializer.extend(map(_dense, graph.sparse_initializer))
-    del graph.sparse_initializer[:]
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == attribute.GRAPH:
-                _densify(attribute.g)
-            elif attribute.type == attribute.SPARSE_TENSOR and node.op_type == "Constant":
-                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    graphs, constants = [main], []
+    for graph in graphs:  # grows as subgraphs are found
+        for node in graph.node:
+            for attribute in node.attribute:
+                if attribute.type == attribute.GRAPH:
+                    graphs.append(attribute.g)
+                elif attribute.type == attribute.SPARSE_TENSOR and node.op_type == "Constant":
+                    constants.append(attribute)
+    found = [each for graph in graphs for each in graph.sparse_initializer] + [each.sparse_tensor for each in constants]
+    if sum(abs(math.prod(sparse.dims)) for sparse in found) > MAX_DENSE_ELEMENTS:
+        raise ValueError(f"its sparse weights have over {MAX_DENSE_ELEMENTS:,} elements")
+    for graph in graphs:
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        del graph.sparse_initializer[:]
+    for attribute in constants:
+        attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    if math.prod(sparse.dims) > MAX_DENSE_ELEMENTS:
-        raise ValueError(f"sparse weight {sparse.values.name!r} has over {MAX_DENSE_ELEMENTS:,} elements")
     values, indices = onnx.numpy_helper.to_array(sparse.values), onnx.numpy_helper.to_array(sparse.indices)
     dense = np.zeros(sparse.dims, values.dtype)
     np.put(dense, indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)

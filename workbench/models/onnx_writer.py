@@ -83,7 +83,8 @@ def _skeleton(model: ir.Model) -> tuple[onnx.ModelProto, Weights]:
             value.const_value = ir.ExternalTensor("", 0, 0, tensor.dtype, shape=tensor.shape, name=value.name or "")
         proto = ir.serde.serialize_model(model)
     except ir.serde.SerdeError:
-        raise ValueError("The source is not a valid ONNX model: some of its text or fields are damaged.") from None
+        label = getattr(model.meta.get("source"), "path", None) or "The source"
+        raise ValueError(f"{label} is not a valid ONNX model: some of its text or fields are damaged.") from None
     finally:
         for value, tensor in large.items():
             value.const_value = tensor
