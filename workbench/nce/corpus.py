@@ -1,5 +1,6 @@
 """Reading a corpus once: its words are numbered and counted, and the numbers wait in a temporary file."""
 
+import contextlib
 import itertools
 import os
 import tempfile
@@ -34,13 +35,22 @@ class Corpus:
                         raise ValueError(f"The corpus has over {MAX_DISTINCT_WORDS:,} distinct words.")
                     self.counts.resize(self._numbering.count, refcheck=False)
                     np.add.at(self.counts, numbers, 1)
-                    self._file.write(numbers.data)
+                    self._append(numbers)
                     self.length += len(numbers)
                     progress.advance(len(numbers))
         except BaseException:
             self.close()
             raise
         self.counts[LINE_END] = 0
+
+    def _append(self, numbers: np.ndarray) -> None:
+        try:
+            self._file.write(numbers.data)
+            self._file.flush()
+        except OSError as error:
+            advice = "It takes 4 bytes a word; set TMPDIR to a folder with room"
+            message = f"Could not keep the corpus ({error.strerror}). {advice}"
+            raise OSError(error.errno, message, tempfile.gettempdir()) from None
 
     def words(self, numbers: Iterable[int]) -> list[str]:
         return self._numbering.words(numbers)
@@ -51,7 +61,8 @@ class Corpus:
             return np.frombuffer(self._file.read(4 * (stop - start)), np.int32)
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # it tries a failed write again
+            self._file.close()
 
 
 class _ListedWords:
@@ -105,11 +116,12 @@ class _FileWords:
             while text := file.read(BLOCK):
                 data = rest + text.encode()
                 cut = max(map(data.rfind, (b" ", b"\n", b"\t"))) + 1
-                if len(rest := data[cut:]) > BLOCK:
+                known, rest = self.count, data[cut:]
+                numbers = self._numbered(data[:cut], after_line_end)
+                if np.diff(self._ends[known - 1 : self.count]).max(initial=len(rest)) > BLOCK:
                     raise ValueError(
                         f"{self._path} has a word of over {BLOCK:,} bytes. Words must be separated by spaces."
                     )
-                numbers = self._numbered(data[:cut], after_line_end)
                 after_line_end = bool(numbers[-1] == LINE_END) if len(numbers) else after_line_end
                 yield numbers
         yield self._numbered(rest + b"\n", after_line_end)

@@ -1,11 +1,14 @@
 """word2vec's text and binary files: the number of words and the dimension, then each word and its vector."""
 
+import itertools
 import os
 from pathlib import Path
 
 import numpy as np
 
 from workbench.runtime.files import PathLike, atomic_write, open_text, wrong_encoding
+
+MAX_WORD_BYTES = 1 << 20
 
 
 def write(path: PathLike, words: list[str], vectors: np.ndarray, binary: bool) -> None:
@@ -51,7 +54,7 @@ def _read_text(path: Path, encoding: str) -> tuple[list[str], np.ndarray]:
     words: list[str] = []
     with open_text(path, encoding) as file, np.errstate(over="ignore"):
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip(" \t\n"))
-        vectors = _room(path, next(lines, (0, ""))[1].strip(), 2)
+        vectors = _room(path, next(lines, (0, ""))[1].strip()[:100], 2)
         for number, line in lines:
             word, *numbers = line.encode().split() or [b""]  # as bytes, so that a no-break space stays in its word
             try:
@@ -73,7 +76,10 @@ def _read_binary(path: Path, encoding: str) -> tuple[list[str], np.ndarray]:
     with open(path, "rb") as file:
         vectors = _room(path, file.readline(100), 4)
         for row in vectors:
-            word = b"".join(iter(lambda: file.read(1).replace(b" ", b""), b"")).lstrip(b"\r\n")
+            letters = iter(lambda: file.read(1).replace(b" ", b""), b"")
+            word = b"".join(itertools.islice(letters, MAX_WORD_BYTES + 3)).lstrip(b"\r\n")
+            if len(word) > MAX_WORD_BYTES:
+                raise ValueError(f"{path} has a word of over {MAX_WORD_BYTES:,} bytes.")
             if file.readinto(row.data) < row.nbytes:
                 raise ValueError(f"{path} ends after {len(words):,} of its {len(vectors):,} words.")
             try:

@@ -23,8 +23,9 @@ MAX_BYTES = 2**31 - 2**24
 class _Table:
     """flatbuffers' own reader checks no bounds, and would give a file that is cut short as shorter strings."""
 
-    def __init__(self, data: bytes, position: int) -> None:
+    def __init__(self, data: bytes, position: int, allowance: list[int] | None = None) -> None:
         self.data, self.position = data, position
+        self._allowance = allowance or [8 * len(data)]  # of all tables: they may share content, but not without end
 
     def _number(self, kind: str, position: int) -> Any:
         if not 0 <= position <= len(self.data) - struct.calcsize(kind):
@@ -48,8 +49,9 @@ class _Table:
             return range(0)
         start = self._follow(position) + 4
         end = start + self._number("I", start - 4) * item_size
-        if end > len(self.data):
-            raise ValueError("a list runs past the end of the file")
+        self._allowance[0] -= end - start
+        if end > len(self.data) or self._allowance[0] < 0:
+            raise ValueError("its lists claim more than the file holds")
         return range(start, end, item_size)
 
     def raw(self, slot: int, item_size: int = 1) -> memoryview:
@@ -61,10 +63,10 @@ class _Table:
 
     def table(self, slot: int) -> "_Table | None":
         position = self._field(slot)
-        return None if position is None else _Table(self.data, self._follow(position))
+        return None if position is None else _Table(self.data, self._follow(position), self._allowance)
 
     def tables(self, slot: int) -> list["_Table"]:
-        return [_Table(self.data, self._follow(position)) for position in self._vector(slot, 4)]
+        return [_Table(self.data, self._follow(position), self._allowance) for position in self._vector(slot, 4)]
 
     def tensors(self, slot: int) -> Arrays:
         return {
