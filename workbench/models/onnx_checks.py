@@ -53,8 +53,6 @@ def check_structure(model: ir.Model) -> None:
                 _check_defined(value)
                 in_order &= value.producer() is None or value.producer() in seen
         seen.add(node)
-        if node.op_type == "Constant" and not node.domain and "value" in node.attributes:
-            _check_filled(node.attributes["value"].as_tensor())
     for graph in model.graphs():
         for value in graph.outputs:
             _check_defined(value)
@@ -65,6 +63,13 @@ def check_structure(model: ir.Model) -> None:
             model.graph.sort()
         except ValueError:
             raise ValueError("its graph has a cycle") from None
+
+
+def check_constants(model: ir.Model) -> None:
+    """Too slow for every load: an exported graph has hundreds."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Constant" and not node.domain and "value" in node.attributes:
+            _check_filled(node.attributes["value"].as_tensor())
 
 
 def _check_filled(tensor: object) -> None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from workbench.models import wire
-from workbench.models.onnx_checks import check_nodes, check_structure
+from workbench.models.onnx_checks import check_constants, check_nodes, check_structure
 from workbench.models.source import HubRepository, Source, open_source
 from workbench.models.stored import Store, StoredTensor
 
@@ -89,8 +89,18 @@ class OnnxFile:
         """onnx's full check is slow, so it runs only once something has gone wrong."""
         try:
             yield
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, ir.serde.SerdeError):
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            AssertionError,
+            ir.serde.SerdeError,
+        ):
+            model = self.load()
             with self._explained():
+                check_constants(model)
                 onnx.shape_inference.infer_shapes(self._proto, check_type=True, strict_mode=True)
             raise
 
