@@ -26,7 +26,7 @@ parity: $(READY) $(PEERS_PYTHON)
 	$(BIN)/pytest -m parity tests/parity
 
 bench: $(READY) $(PEERS_PYTHON)
-	for script in embeddings beam_search optimizer nce training interfaces; do \
+	for script in embeddings beam_search optimizer nce training trained_exports interfaces; do \
 		$(BIN)/python benchmarks/$$script.py || exit 1; \
 	done
 

@@ -3,6 +3,7 @@
 import os
 
 os.environ |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_VERBOSITY": "error", "TQDM_DISABLE": "1"}
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for tests that import the runtime before the library
 
 
 def pytest_collectstart(collector):

@@ -114,3 +114,26 @@ def test_a_damaged_name_in_a_function():
     content = model("(float[1] x) => (float[1] y) { y = local.F(x) }", 18, function).SerializeToString()
     with pytest.raises(ValueError, match="not UTF-8"):
         wb.optimize(content.replace(b"inner", b"\xffnner", 1))
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", '{"format": "1"}', '{"format": 1, "head": [3]}'])
+def test_an_export_with_damaged_metadata(folder, text):
+    exported = onnx.load(folder / "export/model.onnx")
+    exported.metadata_props[0].value = text
+    with pytest.raises(ValueError, match=r"workbench\.embedding.*damaged"):
+        wb.EmbeddingModel(exported)
+
+
+def test_settings_that_lack_a_part(tmp_path):
+    llama = tiny.decoder_folder(tmp_path / "llama", "llama3")
+    tiny.write(llama / "config.json", tiny.DECODERS["llama3"] | {"rope_scaling": {"rope_type": "linear"}})
+    with pytest.raises(ValueError, match="lacks 'factor'"):
+        wb.SequenceGenerator(llama)
+    (llama / "model.safetensors").unlink()
+    tiny.write(llama / "model.safetensors.index.json", {"weight_map": {"norm.weight": None}})
+    with pytest.raises(ValueError, match="weight_map"):
+        wb.SequenceGenerator(llama)
+    encoder = tiny.sentence_folder(tmp_path / "encoder", after=[("Dense", tiny._DENSE)])
+    tiny.write(encoder / "2_Dense/config.json", tiny._DENSE | {"use_residual": True})
+    with pytest.raises(ValueError, match=r"residual\.weight"):
+        wb.EmbeddingModel(encoder)

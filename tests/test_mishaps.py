@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import tiny
 import workbench as wb
 from workbench.course.networks import dense_stack
+from workbench.models.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps files and memory in Linux's way")
 
@@ -151,3 +153,34 @@ for cause, attempt in [
 def test_what_claims_too_much_is_refused_under_a_memory_cap(tmp_path):
     with python(CLAIMS, tmp_path) as process:
         assert process.stdout.read().splitlines() == ["refused"] * CLAIMS.count("lambda:")
+
+
+def test_an_export_whose_tokenizer_finds_no_room_keeps_the_old_model(tmp_path, monkeypatch):
+    encoder = wb.EmbeddingModel(tiny.encoder_folder(tmp_path / "encoder"))
+    before = (encoder.export(tmp_path / "export") / "model.onnx").read_bytes()
+    encoder.pooling = "max"
+    monkeypatch.setattr(Tokenizer, "save", Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    with pytest.raises(OSError, match="full"):
+        encoder.export(tmp_path / "export")
+    assert (tmp_path / "export/model.onnx").read_bytes() == before
+
+
+NOWHERE_TO_WRITE = """
+import numba.core.caching, workbench as wb
+numba.core.caching.CacheImpl._locator_classes.clear()
+print(wb.nce_loss([[0.0]], [0], [[1.0], [1.0]], negatives=[1], objective="negative_sampling").cost[0])
+"""
+
+
+def test_compiled_loops_need_no_folder_to_write_to(tmp_path):
+    assert float(python(NOWHERE_TO_WRITE, tmp_path).communicate()[0]) == pytest.approx(2 * np.log(2))
+
+
+def test_the_runtime_keeps_no_telemetry(tmp_path, monkeypatch):
+    """With it on, the runtime leaves a device id and a queue of events in the user's cache folder."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    tiny.encoder_folder(tmp_path / "encoder")
+    assert python("import workbench as wb; print(wb.EmbeddingModel('encoder').dimension)", tmp_path).communicate()[0]
+    assert not (tmp_path / "home").exists()

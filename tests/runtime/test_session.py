@@ -1,3 +1,7 @@
+import signal
+import threading
+import time
+
 import numpy as np
 import pytest
 
@@ -44,3 +48,22 @@ def test_an_error_in_one_thread_reaches_the_caller():
 def test_a_missing_path_is_not_sought_on_the_hub(source):
     with pytest.raises(FileNotFoundError, match="no file or folder"):
         open_source(source)
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="sends a POSIX signal")
+def test_no_job_outlives_an_interrupt():
+    main, both, finished = threading.get_ident(), threading.Barrier(2), []
+
+    def work(job):
+        both.wait()
+        if threading.get_ident() != main:
+            time.sleep(0.05)  # the caller has run out of jobs, and is waiting
+            signal.pthread_kill(main, signal.SIGINT)
+            time.sleep(0.05)
+            finished.append(job)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background process starts with it ignored
+    with pytest.raises(KeyboardInterrupt):
+        for_each(work, [0, 1], 2)
+    signal.signal(signal.SIGINT, before)
+    assert len(finished) == 1

@@ -185,6 +185,12 @@ def test_damaged_checkpoints(files, which, place, byte):
         assert "not a usable checkpoint" in str(error)
 
 
+@pytest.mark.parametrize("word", [b"AdamW", b"betas", b"PCG64", b"has_uint32"])
+def test_damaged_settings_are_found_on_loading(files, word):
+    with pytest.raises(ValueError, match="not a usable checkpoint"):
+        wb.Checkpoint.load(files[1].replace(word, word[::-1]))
+
+
 def test_parameters_buffers_and_checkpoints_without_a_session(tmp_path, files):
     session = wb.TrainingSession(dense_stack([2, 3, 1]), "mse", frozen=["layer0.bias"])
     session.from_buffer(np.arange(13))

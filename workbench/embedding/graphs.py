@@ -1,5 +1,6 @@
 """The two graphs made from an encoder: the one that runs here, and the one that is exported."""
 
+import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -64,9 +65,13 @@ def export_encoder(encoder: EncoderGraph, tokenizer: Tokenizer | None, folder: P
         raise FileExistsError(f"{folder} holds another model ({clashes[0]}). Export to a folder of its own.")
     model = encoder.finish_for_export()
     rewrite(model, Settings(frozenset({"unused"})))
-    write_onnx(model, folder / "model.onnx")
-    if tokenizer is not None:
-        tokenizer.save(folder, encoder.spec.max_length)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder) as staging:  # a full disk then leaves the old files whole
+        if tokenizer is not None:
+            tokenizer.save(Path(staging), encoder.spec.max_length)
+        write_onnx(model, folder / "model.onnx")
+        for file in Path(staging).iterdir():
+            file.replace(folder / file.name)
 
 
 def encoder_for_export(located: EncoderSource, **changes: Any) -> EncoderGraph:

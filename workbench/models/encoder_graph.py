@@ -84,8 +84,9 @@ def build_encoder(located: EncoderSource, opset: int = OPSET, with_dropout: bool
         if step["kind"] == "Dense" and step["folder"] + DENSE_WEIGHTS[0] not in encoder.g.graph.initializers:
             assert located.source.folder is not None
             weights = Weights(located.source.folder, step["folder"])
+            projects = step["residual"] and len(set(weights.shape(DENSE_WEIGHTS[0]))) > 1
             for name in DENSE_WEIGHTS:
-                if name in weights or name == DENSE_WEIGHTS[0]:
+                if name in weights or name == DENSE_WEIGHTS[0] or (name == DENSE_WEIGHTS[2] and projects):
                     encoder.g.constant(weights.tensor(name), step["folder"] + name)
     if encoder.dimension(encoder.spec.pooling) is None:
         raise ValueError(f"The Dense module of {located.source.label} does not fit the width of what comes before it.")
@@ -124,11 +125,15 @@ def _from_onnx(located: EncoderSource) -> EncoderGraph:
 def _exported_spec(model: ir.Model, label: str) -> SentenceSpec | None:
     if EXPORT_KEY not in model.metadata_props:
         return None
-    stored = json.loads(model.metadata_props[EXPORT_KEY])
-    if stored.pop("format") > EXPORT_FORMAT:
+    try:
+        stored = json.loads(model.metadata_props[EXPORT_KEY])
+        spec = None if stored.pop("format") > EXPORT_FORMAT else SentenceSpec(**stored)
+        dense = [step["folder"] + DENSE_WEIGHTS[0] for step in (spec.head if spec else ()) if step["kind"] == "Dense"]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(f"The entry {EXPORT_KEY!r} of {label} is damaged ({error}). Export it again.") from None
+    if spec is None:
         raise ValueError(f"{label} was exported by a newer release of Workbench. Upgrade to open it.")
-    spec = SentenceSpec(**stored)
-    if any(step["folder"] + DENSE_WEIGHTS[0] not in model.graph.initializers for step in spec.head if "folder" in step):
+    if not model.graph.initializers.keys() >= set(dense):
         raise ValueError(f"{label} was rewritten after its export, and has lost its Dense weights. Export it again.")
     return spec
 

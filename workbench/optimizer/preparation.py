@@ -80,7 +80,10 @@ def _inline_functions(model: ir.Model, keep: set[str]) -> None:
         same_opsets = all(model.opset_imports.get(domain, version) == version for domain, version in versions)
         return same_opsets and function.domain != FUNCTIONS and function.identifier() not in kept_calls
 
-    InlinePass(is_inlined)(model)
+    try:
+        InlinePass(is_inlined)(model)
+    except (ValueError, LookupError, AssertionError, RuntimeError) as error:
+        raise ValueError(f"The model is not valid: a local function does not fit its call ({error}).") from None
 
 
 def _find_kept(model: ir.Model, names: tuple[str, ...]) -> tuple[set[ir.Value], set[ir.Node]]:

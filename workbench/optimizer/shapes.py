@@ -318,17 +318,23 @@ def _onnx_inference(model: ir.Model, node: ir.Node, inputs: list[Facts], data: l
     names = [f"x{index}" if value is not None else "" for index, value in enumerate(node.inputs)]
     results = [f"y{index}" for index in range(len(node.outputs))]
     proto = onnx.NodeProto(op_type=node.op_type, input=names, output=results)
-    proto.attribute.extend(ir.serde.serialize_attribute(given) for given in node.attributes.values())
     types = {
         n: onnx.helper.make_tensor_type_proto(f.dtype or 0, f.shape) for n, f in zip(names, inputs, strict=True) if n
     }
     tensors = {name: ir.serde.serialize_tensor(tensor) for name, tensor in zip(names, data, strict=True) if tensor}
     opset = model.opset_imports[""]
     try:
+        proto.attribute.extend(ir.serde.serialize_attribute(given) for given in node.attributes.values())
         schema = onnx.defs.get_schema(node.op_type, opset)
         imports = [onnx.helper.make_opsetid("", opset)]
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, tensors, opset_imports=imports)
-    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+    except (
+        onnx.defs.SchemaError,
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ir.serde.SerdeError,
+        ValueError,
+    ):
         return []
     return [_from_type(found.get(name, onnx.TypeProto()).tensor_type) for name in results]
 

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
 import numpy as np
-import safetensors
 import safetensors.numpy
+from safetensors import SafetensorError
 
 from workbench.runtime import checks
 from workbench.runtime.files import PathLike, atomic_write
+from workbench.training.optimizers import OPTIMIZERS, LinearSchedule, Optimizer
 
 FORMAT_KEY, FORMAT_VERSION = "workbench.checkpoint", 1
 _TYPE_NAMES = {"float16": "F16", "float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "bool": "BOOL"}
+_SIGNS_OF_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, SafetensorError)
 Arrays = dict[str, np.ndarray]
 
 
@@ -29,6 +31,18 @@ class Progress:
     settings: dict[str, Any]  # step and learning_rate; if known, optimizer, schedule and random
     moments: list[Arrays] = field(default_factory=list)
     gradients: Arrays = field(default_factory=dict)  # summed, but not yet applied
+
+    def optimizer(self) -> Optimizer | None:
+        if "optimizer" not in self.settings:
+            return None
+        kind, settings = self.settings["optimizer"]
+        return OPTIMIZERS[kind](**settings)
+
+    def schedule(self) -> LinearSchedule | None:
+        return LinearSchedule.checked(*self.settings["schedule"]) if self.settings.get("schedule") else None
+
+    def restore_random(self, random: np.random.Generator) -> None:
+        random.bit_generator.state = self.settings.get("random") or random.bit_generator.state
 
 
 class Contents(Protocol):
@@ -162,7 +176,7 @@ class Checkpoint:
                     stored, properties = _read_native(tensors, json.loads(file.read(int.from_bytes(opening, "little"))))
             _check_consistent(stored)
             return cls(stored, properties)
-        except (ValueError, LookupError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+        except _SIGNS_OF_DAMAGE as error:
             label = given if isinstance(given, Path) else "The data"
             raise ValueError(
                 f"{label!s} is not a usable checkpoint: it is cut short, damaged or of another kind ({error})."
@@ -258,6 +272,9 @@ def _check_consistent(stored: Stored) -> None:
     if progress is not None:
         checks.whole_number("its step", progress.settings["step"], 0)
         checks.real_number("its learning rate", progress.settings["learning_rate"], 0)
+        progress.optimizer()
+        progress.schedule()
+        progress.restore_random(np.random.default_rng())
         for arrays in (*progress.moments, progress.gradients):
             if any(array.shape != stored.arrays[name].shape for name, array in arrays.items()):
                 raise ValueError("its optimizer state does not fit its parameters")

@@ -73,6 +73,8 @@ def add_loss(model: ir.Model, loss: Any, outputs: Sequence[str], class_axis: int
     if not (loss is None or callable(loss) or (isinstance(loss, str) and loss in NAMES)):
         custom = _loss_graph(loss, model.opset_imports[""])
         model = in_current_opset(model, custom.opset_imports[""])
+    if not model.graph.outputs:
+        raise ValueError("The model has no outputs, so there is nothing to take a loss of.")
     g, prediction = Backward(model), model.graph.outputs[0]
     extras = [named_value(model, name) for name in outputs]
     dtype = g.facts[prediction].dtype or prediction.dtype or ir.DataType.FLOAT

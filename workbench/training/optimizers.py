@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from workbench.runtime import checks
 
@@ -77,6 +77,12 @@ class LinearSchedule(NamedTuple):
     warmup_steps: int
     total_steps: int
     initial_learning_rate: float
+
+    @classmethod
+    def checked(cls, warmup_steps: Any, total_steps: Any, initial_learning_rate: Any) -> Self:
+        warmup = checks.whole_number("warmup_steps", warmup_steps, 0)
+        total = checks.whole_number("total_steps", total_steps, max(warmup, 1))
+        return cls(warmup, total, checks.real_number("initial_learning_rate", initial_learning_rate, 0))
 
     def rate(self, step: int) -> float:
         warmup, total, peak = self

@@ -20,7 +20,7 @@ from workbench.training import fitting
 from workbench.training.checkpoint import Checkpoint, checked_numbers
 from workbench.training.feeds import arranged
 from workbench.training.losses import add_loss
-from workbench.training.optimizers import OPTIMIZERS, AdamW, LinearSchedule, Optimizer
+from workbench.training.optimizers import AdamW, LinearSchedule, Optimizer
 from workbench.training.programs import Evaluation, Step
 from workbench.training.state import State
 from workbench.training.tasks import ArtifactTask, EncoderTask, FileTask, artifact_optimizer, is_checkpoint
@@ -181,11 +181,7 @@ class TrainingSession:
     def register_linear_schedule(self, warmup_steps: int, total_steps: int, initial_learning_rate: float) -> None:
         """From 0 up to the given rate over `warmup_steps` optimizer steps, then down to 0 at `total_steps`."""
         self._require_optimizer("A schedule")
-        warmup = checks.whole_number("warmup_steps", warmup_steps, 0)
-        total = checks.whole_number("total_steps", total_steps, max(warmup, 1))
-        self._state.schedule = LinearSchedule(
-            warmup, total, checks.real_number("initial_learning_rate", initial_learning_rate, 0)
-        )
+        self._state.schedule = LinearSchedule.checked(warmup_steps, total_steps, initial_learning_rate)
         self.scheduler_step()
 
     def scheduler_step(self) -> None:
@@ -302,7 +298,4 @@ def _as_checkpoint(given: Any) -> Checkpoint:
 
 def _saved_optimizer(saved: Checkpoint | None) -> Optimizer:
     progress = saved.contents.progress() if saved else None
-    if progress is None or "optimizer" not in progress.settings:
-        return AdamW()
-    kind, settings = progress.settings["optimizer"]
-    return OPTIMIZERS[kind](**settings)
+    return (progress.optimizer() if progress else None) or AdamW()

@@ -115,10 +115,9 @@ class State:
                 flat.write(dict.fromkeys(flat.shapes if self.step else (), 0) | saved)
         self.has_gradients = self.gradients_are_new = bool(progress.gradients)
         self.rows.find_touched()
-        settings = progress.settings
-        self.step, self.learning_rate = settings["step"], settings["learning_rate"]
-        self.schedule = LinearSchedule(*settings["schedule"]) if settings.get("schedule") else None
-        self.random.bit_generator.state = settings.get("random") or self.random.bit_generator.state
+        self.step, self.learning_rate = progress.settings["step"], progress.settings["learning_rate"]
+        self.schedule = progress.schedule()
+        progress.restore_random(self.random)
 
     def _check_moments(self, moments: list[Arrays]) -> None:
         assert self.optimizer is not None

@@ -7,7 +7,7 @@ from workbench.models.layers import Config, Value
 
 
 def _frequencies(config: Config, size: int) -> np.ndarray:
-    rope = {"rope_theta": config.get("rope_theta", 10_000)} | (config.get("rope_scaling") or {})
+    rope = Config({"rope_theta": config.get("rope_theta", 10_000)} | (config.get("rope_scaling") or {}))
     rope |= config.get("rope_parameters") or {}
     plain = 1 / np.float32(rope["rope_theta"]) ** (np.arange(0, size, 2, dtype=np.float32) / size)
     kind = rope.get("rope_type") or rope.get("type") or "default"
