@@ -68,6 +68,11 @@ class Backward(Builder):
             value.name = value.name or self.fresh_name(f"{node.name}:extra")
         return node.outputs[index]
 
+    def replace_forward(self, old: Value, new: Value) -> None:
+        """For a rule that works out its node's result anyway, and faster."""
+        if not old.is_graph_output():
+            old.replace_all_uses_with(new)
+
     def unbroadcast(self, gradient: Value, operand: Any, result: Any, shapes: Sequence[Any] = ()) -> Value:
         """Sum over the axes along which `operand` was stretched to the shape of `result`."""
         own, full = shapes or (self.facts[operand].shape, self.facts[result].shape)

@@ -9,6 +9,10 @@ import onnx_ir as ir
 from workbench.optimizer import sizes
 from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, NoGradient, Rule, Value
+from workbench.training.gradients.patches import Patches
+
+# Up to these numbers of output positions, Patches measured faster: for everything, and for the weights' gradient.
+_SMALL_PLANES, _SMALL_PLANES_OF_ONE_TAP = (64, 256), (16, 16)
 
 
 def window_of(node: ir.Node) -> dict[str, Any]:
@@ -57,9 +61,7 @@ def _weight_gradient(g: Backward, node: ir.Node, x: Any, dy: Any, positions: Any
     batch = g.size(dy, 0)
     patches = g.Reshape(x, g.join(batch, [groups, inputs * taps, -1]))
     dy = g.Reshape(dy, g.join(batch, [groups, outputs // groups, -1]))
-    if (
-        sizes.is_static(positions) and math.prod(positions) < outputs // groups
-    ):  # a product for each image would be huge
+    if sizes.is_static(positions) and math.prod(positions) < outputs // groups:  # else one for each image is huge
         dy, patches = (g.Reshape(g.Transpose(value, perm=[1, 2, 0, 3]), [0, 0, -1]) for value in (dy, patches))
         return g.Reshape(g.MatMul(dy, g.swapped(patches, 3)), shape)
     return g.Reshape(g.total(g.MatMul(dy, g.swapped(patches, 4)), [0]), shape)
@@ -70,9 +72,20 @@ def _bias_gradient(g: Backward, node: ir.Node, dy: Value) -> Value | None:
 
 
 def _convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
-    shape = g.facts[node.outputs[0]].shape
-    weights = _weight_gradient(g, node, node.inputs[0], dy, shape and shape[2:])
-    return [_input_gradient(g, node, dy), weights, _bias_gradient(g, node, dy)]
+    (x, weight), y, bias = node.inputs[:2], node.outputs[0], _bias_gradient(g, node, dy)
+    shapes: Any = g.facts[x].shape, g.facts[y].shape, _weight_shape(g, node)[2:]
+    x_shape, y_shape, kernel = shapes
+    is_fixed = x_shape and y_shape and sizes.is_static((*x_shape[1:], *y_shape[1:]))
+    positions = math.prod(y_shape[2:]) if is_fixed else math.inf
+    most_for_all, most_for_weights = _SMALL_PLANES if math.prod(kernel) > 1 else _SMALL_PLANES_OF_ONE_TAP
+    if positions > most_for_weights:
+        return [_input_gradient(g, node, dy), _weight_gradient(g, node, x, dy, y_shape and y_shape[2:]), bias]
+    patches = Patches(g, node, x_shape[1:], y_shape[1:], kernel)
+    weights = g.shaped_as(patches.weight_gradient(dy), weight)
+    if positions > most_for_all:
+        return [_input_gradient(g, node, dy), weights, bias]
+    g.replace_forward(y, patches.forward(weight, operand(node, 2)))
+    return [patches.input_gradient(dy, weight), weights, bias]
 
 
 def _transposed_convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:

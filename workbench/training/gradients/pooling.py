@@ -29,14 +29,14 @@ def _max_pool(g: Backward, node: ir.Node, dy: Value, *_: Any) -> Value:
     for axis in reversed(range(len(kernel))):
         y, way_back = _largest_of_each(g, y, kernel[axis], math.prod(pooled[axis + 1 :]))
         ways_back.append(way_back)
-    node.outputs[0].replace_all_uses_with(g.Reshape(y, g.join(g.Shape(x, end=2), pooled)))
+    g.replace_forward(node.outputs[0], g.Reshape(y, g.join(g.Shape(x, end=2), pooled)))
     return g.shaped_as(functools.reduce(lambda d, way_back: way_back(d), reversed(ways_back), dy), x)
 
 
 def _tiles(node: ir.Node, kernel: list[int], plane: Any) -> bool:
     """Whether its windows are small, and cover the input exactly once."""
     window = window_of(node)
-    if len(node.outputs) > 1 or node.outputs[0].is_graph_output() or not sizes.is_static(plane):
+    if len(node.outputs) > 1 or not sizes.is_static(plane):
         return False
     plain = window["strides"] == kernel and not any(window["pads"] or ()) and set(window["dilations"] or [1]) == {1}
     return plain and max(kernel) <= _WIDEST_TILE and not np.mod(plane, kernel).any()
