@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.beam.selection import log_softmax
 from workbench.nce.loss import nce_loss
 from workbench.nce.samplers import AliasSampler, LogUniformSampler, UniformSampler
 
@@ -32,8 +33,7 @@ class Toy:
 
     def loss(self, scores: np.ndarray) -> float:
         """The expected softmax loss, which needs no sample."""
-        shifted = scores - scores.max(axis=1, keepdims=True)
-        return float(-(self.truth * (shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))).sum(axis=1).mean())
+        return float(-(self.truth * log_softmax(scores)).sum(axis=1).mean())
 
     def train(
         self, k: int, sampler: str = "uniform", objective: str = "nce", steps: int = 160, batch: int = 128
