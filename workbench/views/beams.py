@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.beam.results import COLUMNS, Beams, Trace
-from workbench.views.canvas import CHARACTER, Canvas
+from workbench.views.canvas import Canvas, text_width
 from workbench.views.explorer import LABELLED, Explorer, scale, slider
 from workbench.views.picture import BLUE, GREEN, GREY, INK, ORANGE, Picture, html_table, tint, visible
 
@@ -18,11 +18,28 @@ WIDTH = 940  # a longer search continues in another band below
 MAX_ROWS, MAX_STEPS, MAX_PRUNED = 24, 128, 2
 _ROW, _GAP, _FONT = 19, 22, 10.5
 _STYLES: dict[str, dict[str, Any]] = {
-    "best": {"fill": tint(ORANGE, 0.45), "stroke": ORANGE, "rx": 3},
+    "best path": {"fill": tint(ORANGE, 0.45), "stroke": ORANGE, "rx": 3},
     "kept": {"fill": tint(BLUE, 0.15), "stroke": tint(BLUE, 0.6), "rx": 3},
+    "died out": {"fill": "#F4F4F4", "stroke": "#C4C4C4", "rx": 3},
     "pruned": {"fill": "white", "stroke": "#BBBBBB", "stroke_dasharray": "2 2", "rx": 3},
     "finished": {"fill": tint(GREEN, 0.25), "stroke": GREEN, "stroke_width": 1.8, "rx": 8},
 }
+# Byte-level tokenizers, such as GPT-2's, write each unprintable byte as a letter from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+def _spelled(tokens: dict[int, str]) -> dict[int, str]:
+    """As a reader would write them. A token that is only part of a character shows its bytes."""
+    letters = set("".join(tokens.values()))
+    if letters & set("ĠĊ") and letters <= _BYTES.keys():
+        tokens = {
+            key: bytes(map(_BYTES.__getitem__, token)).decode(errors="backslashreplace").replace(" ", "␣")
+            for key, token in tokens.items()
+        }
+        return {key: visible(token.replace("\n", "↵"), 13) for key, token in tokens.items()}
+    return {key: visible(token.replace("▁", "␣"), 13) for key, token in tokens.items()}
 
 
 def _columns(trace: Trace, last: int) -> list[list[int]]:
@@ -49,40 +66,49 @@ def draw_tree(search: Beams | Trace, step: int | None = None) -> Picture:
     leader = trace.results[0] if last == trace.steps and trace.results else leader
     best = set(trace.lineage(leader))
     survivors = [index for index, node in enumerate(nodes) if node.status != "pruned" and node.step == last]
-    lasting = {
-        ancestor for index in survivors[:MAX_ROWS] + trace.results[:MAX_ROWS] for ancestor in trace.lineage(index)
-    }
+    lasting = {ancestor for index in survivors + trace.results for ancestor in trace.lineage(index)}
 
-    def label(index: int) -> str:
-        token = visible(trace.tokens[nodes[index].token].replace("Ġ", "␣").replace("▁", "␣").replace("Ċ", "↵"), 13)
-        return f"{token}  {math.exp(min(nodes[index].total, 99)):.2g}" if trace.steps <= 6 else token
+    names = _spelled(trace.tokens)
+
+    def chance(index: int) -> str:
+        return f"{math.exp(min(nodes[index].total, 99)):.2g}" if trace.steps <= 6 else ""
+
+    def kind_of(index: int) -> str:
+        if nodes[index].status in ("pruned", "finished"):
+            return nodes[index].status
+        return "best path" if index in best else "kept" if index in lasting else "died out"
 
     canvas, height = Canvas(), _ROW * max(map(len, columns), default=1) + 30
     x, top, right = 30.0, 34.0, 0.0
     places = {-1: (14.0, top + 16 + _ROW / 2)}
     canvas.add("circle", cx=12, cy=places[-1][1], r=4, fill=INK)
+    canvas.label(4, top + 6, "step", fill=GREY, font_size=10)
     for number, column in enumerate(columns, 1):
-        width = max((len(label(index)) for index in column), default=1) * _FONT * CHARACTER + 10
+        labels = (f"{names[nodes[index].token]}   {chance(index)}".rstrip() for index in column)
+        width = max((text_width(label, _FONT) for label in labels), default=0) + 10
         if x + width > WIDTH:
             x, top = 30.0, top + height
             places = {index: (8.0, y + height) for index, (_, y) in places.items()}
-        canvas.label(x + width / 2, top + 6, number, "middle", GREY, font_size=9)
-        for row, index in enumerate(column):
+        canvas.label(x + width / 2, top + 6, number, "middle", GREY, font_size=10)
+        # The lines that matter most are drawn last, on top.
+        for row, index in sorted(enumerate(column), key=lambda entry: (entry[1] in best, entry[1] in lasting)):
             node, y = nodes[index], top + 16 + (row + 0.5) * _ROW
             start, start_y = places[node.parent]
             colour, weight = (ORANGE, 2.4) if index in best else (BLUE, 1.2) if index in lasting else ("#C4C4C4", 0.9)
             curve = f"M{start:.0f},{start_y:.0f} C{x - 8:.0f},{start_y:.0f} {start + 8:.0f},{y:.0f} {x:.0f},{y:.0f}"
             canvas.add("path", d=curve, fill="none", stroke=colour, stroke_width=weight)
-            kind = node.status if node.status in ("pruned", "finished") else "best" if index in best else "kept"
+            kind = kind_of(index)
             canvas.box(x, y - 8, width, 16, **_STYLES[kind])
-            canvas.label(x + 5, y, label(index), fill=GREY if kind == "pruned" else INK, font_size=_FONT)
+            canvas.label(x + 5, y, names[node.token], fill=GREY if kind == "pruned" else INK, font_size=_FONT)
+            if chance(index):
+                canvas.label(x + width - 5, y, chance(index), "end", "#555555", font_size=_FONT, font_style="italic")
             places[index] = x + width, y
         x += width + _GAP
         right = max(right, x)
     for position, (kind, style) in enumerate(_STYLES.items()):
         canvas.box(10 + 100 * position, 8, 22, 13, **style)
-        canvas.label(38 + 100 * position, 15, kind.replace("best", "best path"), fill=GREY, font_size=11)
-    return Picture(f"Search tree, to step {last} of {trace.steps}", canvas.svg(max(right, 420), top + height))
+        canvas.label(38 + 100 * position, 15, kind, fill=GREY, font_size=11)
+    return Picture(f"Search tree, to step {last} of {trace.steps}", canvas.svg(max(right, 500), top + height))
 
 
 def explore_beams(

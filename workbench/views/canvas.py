@@ -1,10 +1,20 @@
 """Drawing boxes, lines and labels straight to SVG, which is quick enough for a widget with thousands of them."""
 
+import unicodedata
 from typing import Any
 
 from workbench.views.picture import INK, escaped
 
-CHARACTER = 0.6  # the width of one, as a share of the font size
+
+def text_width(text: str, size: float) -> float:
+    """An estimate, since the reader's browser picks the font."""
+
+    def share(character: str) -> float:
+        if character in "mwMW@%…" or unicodedata.east_asian_width(character) in "WF":
+            return 1.0
+        return 0.4 if character in "fijlrtI .,:;'!|" else 0.64 if character.islower() or character.isdigit() else 0.76
+
+    return size * sum(map(share, text))
 
 
 class Canvas:

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.embedding.model import EmbeddingModel
 from workbench.embedding.similarity import similarity
 from workbench.models.sentence_spec import POOLINGS
-from workbench.views.canvas import CHARACTER, Canvas
+from workbench.views.canvas import Canvas, text_width
 from workbench.views.charts import draw_lines
 from workbench.views.explorer import Explorer, buttons, slider
 from workbench.views.picture import BLUE, GREY, INK, ORANGE, Picture, tint, visible
@@ -25,7 +25,7 @@ SENTENCES = (
     "The central bank made borrowing dearer.",
     "We had a picnic on the river bank.",
 )
-_CELL, _LEFT, _WIDTH = 40, 300, 880
+_CELL, _WIDTH = 40, 880
 
 
 def token_shares(vectors: np.ndarray, pooling: str) -> np.ndarray:
@@ -37,26 +37,24 @@ def token_shares(vectors: np.ndarray, pooling: str) -> np.ndarray:
     return parts @ pooled / max(float(pooled @ pooled), 1e-30)
 
 
-def _heatmap(canvas: Canvas, texts: Sequence[str], scores: np.ndarray, title: str, marked: int | None = None) -> int:
-    """Returns the height that it took."""
+def _heatmap(
+    canvas: Canvas, texts: Sequence[str], scores: np.ndarray, title: str, marked: int | None = None
+) -> tuple[float, int]:
+    """Returns the right and bottom edges."""
+    names = [f"{row}. {visible(text, 42)}" for row, text in enumerate(texts, 1)]
+    left = 20 + max((text_width(name, 12) for name in names), default=0)  # with room for bold type
     canvas.label(10, 16, title, font_weight="bold")
-    for row, text in enumerate(texts):
+    for row, name in enumerate(names):
         y = 48 + row * 28
-        canvas.label(_LEFT + (row + 0.5) * _CELL, 38, row + 1, "middle", GREY)
-        canvas.label(
-            10,
-            y + 14,
-            f"{row + 1}. {visible(text, 42)}",
-            font_weight="bold" if row == marked else "normal",
-            font_size=11,
-        )
+        canvas.label(left + (row + 0.5) * _CELL, 38, row + 1, "middle", GREY)
+        canvas.label(10, y + 14, name, font_weight="bold" if row == marked else "normal", font_size=11)
         for column, score in enumerate(scores[row]):
-            x = _LEFT + column * _CELL
+            x = left + column * _CELL
             canvas.box(x, y, _CELL - 2, 26, tint(BLUE if score >= 0 else ORANGE, abs(float(score))))
             canvas.label(
                 x + _CELL / 2 - 1, y + 13, f"{score:z.2f}", "middle", "white" if score > 0.72 else INK, font_size=11
             )
-    return 56 + 28 * len(texts)
+    return max(left + _CELL * len(texts) + 10, 140), 56 + 28 * len(texts)
 
 
 def _share_bars(canvas: Canvas, top: int, tokens: Sequence[str], shares: np.ndarray, title: str) -> tuple[float, int]:
@@ -66,7 +64,7 @@ def _share_bars(canvas: Canvas, top: int, tokens: Sequence[str], shares: np.ndar
     x, base, tallest = 10.0, top + 118, max(float(shares.max()), 0.25)
     for token, share in zip(tokens[:MAX_TOKENS_SHOWN], shares, strict=False):
         name = visible(token, 14)
-        width, height = max(36, len(name) * 11 * CHARACTER + 8), 72 * max(float(share), 0) / tallest
+        width, height = max(36, text_width(name, 11) + 10), 72 * max(float(share), 0) / tallest
         canvas.box(x + width / 2 - 14, base - height, 28, height + 1, ORANGE)
         canvas.label(x + width / 2, base - height - 8, f"{share:z.0%}", "middle", GREY, font_size=10)
         canvas.label(x + width / 2, base + 12, name, "middle", font_size=11)
@@ -85,10 +83,8 @@ def _closest_pair(scores: np.ndarray) -> str:
 def draw_similarity(texts: Sequence[str], vectors: Any) -> Picture:
     """The cosine of every text's vector with every other's."""
     canvas, scores = Canvas(), similarity(vectors, vectors)
-    height = _heatmap(canvas, texts, scores, "Cosine similarity")
-    return Picture(
-        f"Similarity of {len(texts)} texts{_closest_pair(scores)}", canvas.svg(_LEFT + _CELL * len(texts) + 10, height)
-    )
+    size = _heatmap(canvas, texts, scores, "Cosine similarity")
+    return Picture(f"Similarity of {len(texts)} texts{_closest_pair(scores)}", canvas.svg(*size))
 
 
 def draw_padding(model: EmbeddingModel, text: str, most: int = 120) -> Picture:
@@ -129,14 +125,14 @@ def explore_pooling(model: EmbeddingModel, sentences: Sequence[str] = SENTENCES)
             warnings.filterwarnings("ignore", ".* were cut")
             vectors, (tokens, unpooled) = model.encode(lines, prompt=""), token_vectors(lines[shown - 1])
         canvas, scores = Canvas(), similarity(vectors, vectors)
-        top = _heatmap(canvas, lines, scores, f"Cosine similarity with {pooling} pooling", shown - 1)
+        edge, top = _heatmap(canvas, lines, scores, f"Cosine similarity with {pooling} pooling", shown - 1)
         shares = token_shares(unpooled, pooling) if tokens else np.zeros(1)
         right, bottom = _share_bars(canvas, top, tokens, shares, f"Each token's share of sentence {shown}'s vector")
-        width = max(right, _LEFT + _CELL * len(lines) + 10, 560)
+        width = max(right, edge, 560)
         summary = f"{pooling} pooling of {len(lines)} sentences{_closest_pair(scores)}"
         return Picture(summary, canvas.svg(width, bottom), scrolls=width > _WIDTH)
 
-    chooser = slider("tokens of sentence", 1, 1, MAX_SENTENCES)
+    chooser = slider("show the tokens of sentence", 1, 1, MAX_SENTENCES)
     listed = sentences if isinstance(sentences, str) else "\n".join(sentences)
     return Explorer(
         draw,

@@ -8,10 +8,10 @@ import numpy as np
 
 from workbench.course.nce_toy import SAMPLERS, Toy
 from workbench.nce.loss import OBJECTIVES
-from workbench.views.canvas import CHARACTER, Canvas
+from workbench.views.canvas import Canvas, text_width
 from workbench.views.charts import chart, label_axes
 from workbench.views.explorer import Explorer, buttons, scale
-from workbench.views.picture import BLUE, FAINT, GREY, INK, ORANGE, PALETTE, Picture, visible
+from workbench.views.picture import BLUE, FAINT, GREY, INK, ORANGE, PALETTE, Picture, shade, visible
 
 
 def explore_nce(toy: Toy | None = None) -> Explorer:
@@ -38,14 +38,24 @@ def explore_nce(toy: Toy | None = None) -> Explorer:
             )
             true.legend(fontsize=8)
             earlier[:] = [(f"k={k}, {sampler}, {objective}", run.softmax_loss)]
-            return drawing.picture(f"{objective} with {k} negatives from {sampler} noise")
+            return drawing.picture(f"{objective} with k = {k} and {sampler} noise")
 
     return Explorer(
         draw,
-        k=scale("negatives k", [1, 2, 5, 10, 25, 50], 5),
+        k=scale("negatives k", [1, 2, 5, 10, 25, 50], 1),
         sampler=buttons("sampler", SAMPLERS, "uniform"),
         objective=buttons("objective", OBJECTIVES, "nce"),
     )
+
+
+def _free_place(x: float, y: float, width: float, taken: np.ndarray) -> tuple[float, float]:
+    """The left end of a label, as near its point as it can be. Rows of `taken` are (left, right, middle height)."""
+    for shift in sorted(range(-130, 131, 2), key=abs):
+        for left in (x + 7, x - 7 - width):
+            overlaps = (taken[:, 0] < left + width) & (left < taken[:, 1]) & (abs(taken[:, 2] - y - shift) < 12)
+            if not overlaps.any() and 38 < left < 750 - width and 38 < y + shift < 398:
+                return left, y + shift
+    return x + 7, y
 
 
 def draw_word_map(vectors: Any, words: Sequence[str], neighbours: int = 5) -> Picture:
@@ -58,26 +68,20 @@ def draw_word_map(vectors: Any, words: Sequence[str], neighbours: int = 5) -> Pi
     rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     left, strengths, _ = np.linalg.svd(np.pad(rows - rows.mean(axis=0), (0, 1)), full_matrices=False)
     flat = left[: len(rows), :2] * strengths[:2]
-    places = (flat - flat.min(axis=0)) / np.maximum(np.ptp(flat, axis=0), 1e-9) * (560, 290) + (60, 50)
-    canvas, taken = Canvas(), np.zeros((0, 3))
+    places = (flat - flat.min(axis=0)) / np.maximum(np.ptp(flat, axis=0), 1e-9) * (560, 300) + (110, 65)
+    canvas, taken = Canvas(), places[:, [0, 0, 1]] + (-4, 4, 0)  # labels keep off the points too
+    canvas.label(32, 16, "Words and their nearest neighbours", font_size=13)
+    canvas.box(32, 30, 720, 376, "none", stroke=FAINT)
     for (word, index), (x, y) in zip(group.items(), places.tolist(), strict=True):
         name, colour = visible(word, 18), PALETTE[index % len(PALETTE)]
-        width = len(name) * 11 * CHARACTER + 10
-        beside = taken[(taken[:, 0] < x + width) & (x < taken[:, 1]), 2]
-        free = next(
-            (
-                y + shift
-                for shift in sorted(range(-130, 131, 2), key=abs)
-                if (abs(beside - y - shift) >= 12).all() and 10 < y + shift < 385
-            ),
-            y,
-        )
-        taken = np.vstack([taken, (x, x + width, free)])
-        canvas.add("line", x1=x, y1=y, x2=x + 6, y2=free, stroke=FAINT)
+        width = text_width(name, 13 if word in words else 11.5)
+        left, level = _free_place(x, y, width, taken)
+        taken = np.vstack([taken, (left - 2, left + width + 2, level)])
+        near, anchor = (left, "start") if left > x else (left + width, "end")
+        canvas.add("line", x1=x, y1=y, x2=near, y2=level, stroke=colour, stroke_width=0.5)
         canvas.add("circle", cx=x, cy=y, r=3, fill=colour)
-        canvas.label(x + 7, free, name, fill=colour, font_size=11, font_weight="bold" if word in words else "normal")
-    canvas.label(370, 402, "first principal direction", "middle", GREY, font_size=11)
-    canvas.label(
-        0, 0, "second principal direction", "middle", GREY, font_size=11, transform="translate(16 200) rotate(-90)"
-    )
-    return Picture(f"Map of {', '.join(words)} and their neighbours", canvas.svg(760, 416))
+        weight = "bold" if word in words else "normal"
+        canvas.label(near, level, name, anchor, shade(colour), font_size=11.5, font_weight=weight)
+    canvas.label(392, 420, "direction of the most spread", "middle")
+    canvas.label(0, 0, "direction of the second most", "middle", transform="translate(16 218) rotate(-90)")
+    return Picture(f"Map of {', '.join(words)} and their neighbours", canvas.svg(760, 434))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pygraphviz
 
 from workbench.optimizer.nodes import constant_tensor, operands
-from workbench.views.canvas import CHARACTER, Canvas
+from workbench.views.canvas import Canvas, text_width
 from workbench.views.picture import BLUE, GREEN, GREY, INK, RED, tint, visible
 
 # Each kind differs in outline as well as in colour.
@@ -31,7 +31,7 @@ class Box(NamedTuple):
 
     @property
     def size(self) -> tuple[float, float]:
-        width = max(len(self.title) * 12, len(self.detail) * 9.5) * CHARACTER + 16
+        width = max(text_width(self.title, 12), text_width(self.detail, 9.5)) + 14
         return max(width, 34), 32 if self.detail else 22
 
 

@@ -32,6 +32,11 @@ def tint(colour: str, strength: float) -> str:
     return "#" + "".join(f"{round(255 + (int(colour[i : i + 2], 16) - 255) * share):02x}" for i in (1, 3, 5))
 
 
+def shade(colour: str) -> str:
+    """Dark enough for small text on white."""
+    return "#" + "".join(f"{round(int(colour[i : i + 2], 16) * 0.68):02x}" for i in (1, 3, 5))
+
+
 @dataclass(frozen=True, repr=False)
 class Picture:
     """Drawings have a white ground of their own, so they read the same in the light and the dark theme."""
