@@ -18,7 +18,7 @@ from workbench.optimizer.rules import FAMILIES
 from workbench.views.canvas import Canvas
 from workbench.views.explorer import Explorer, buttons, slider
 from workbench.views.node_layout import STYLES, Layout, lay_out
-from workbench.views.picture import FAINT, GREY, Picture, escaped, html_table
+from workbench.views.picture import FAINT, GREY, LITERAL, Picture, escaped, html_table
 
 MAX_BOXES = 40  # on one side of a whole graph; with more changed nodes, each kind of change is drawn once
 MAX_KINDS, MAX_BOXES_IN_A_KIND = 14, 18
@@ -153,7 +153,7 @@ def explore_rewrites(source: Any, target: str = "onnxruntime") -> Explorer:
         picture = draw_diff(Diff(before.ir_model, after.ir_model))
         caption = f"Step {step} of {stepper.max}, {result.rewrites[step - 1]!r}" if step else f"All {stepper.max} steps"
         left = "".join(f"<br>{escaped(entry)}" for entry in dict.fromkeys(map(repr, result.declined)) if not step)
-        note = f'<div style="line-height:1.5"><b>Declined</b>{left}</div>' if left else ""
+        note = f'<div {LITERAL} style="line-height:1.5"><b>Declined</b>{left}</div>' if left else ""
         return replace(picture, text=f"{caption}. {picture.text}", html=picture.html + note, title=caption)
 
     stepper = slider("step", 0, 0, 1)

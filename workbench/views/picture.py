@@ -13,6 +13,7 @@ from workbench.runtime.files import PathLike, atomic_write
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 INK, GREY, FAINT = "#222222", "#767676", "#DDDDDD"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY)
+LITERAL = 'class="tex2jax_ignore mathjax_ignore"'  # or Jupyter typesets whatever lies between two $ signs
 
 
 def visible(text: object, most: int | None = None) -> str:
@@ -24,6 +25,10 @@ def visible(text: object, most: int | None = None) -> str:
 
 def escaped(text: object, most: int | None = None) -> str:
     return html.escape(visible(text, most))
+
+
+def _heading(text: str) -> str:
+    return f"<div {LITERAL}><b>{escaped(text)}</b></div>"
 
 
 def tint(colour: str, strength: float) -> str:
@@ -57,7 +62,7 @@ class Picture:
         source = "data:image/svg+xml;base64," + base64.b64encode(self.svg.encode()).decode()
         style = f"max-width:{'none' if self.scrolls else '100%'};height:auto"
         image = f'<img alt="{escaped(self.text, 200)}" style="{style}" src="{source}">'
-        title = f"<div><b>{escaped(self.title)}</b></div>" if self.title else ""
+        title = _heading(self.title) if self.title else ""
         return f'{title}<div style="overflow-x:auto">{image}</div>{self.html}'
 
     def save(self, path: PathLike) -> None:
@@ -94,10 +99,11 @@ def html_table(header: list[str], rows: list[list[Any]]) -> str:
         for row in part
     ]
     body = "".join(f"<tr>{''.join(line)}</tr>" for line in lines)
-    return f'<table style="border-collapse:collapse;margin:6px 0;font-size:13px;table-layout:auto">{body}</table>'
+    style = "border-collapse:collapse;margin:6px 0;font-size:13px;table-layout:auto"
+    return f'<table {LITERAL} style="{style}">{body}</table>'
 
 
 def show_table(frame: Any, title: str) -> Picture:
     """A table of figures that differ between machines, such as timings. Its text form is the title alone."""
     rows = [[getattr(item, "item", lambda item=item: item)() for item in row] for row in frame.itertuples(index=False)]
-    return Picture(title, html=f"<b>{escaped(title)}</b>" + html_table(list(map(str, frame.columns)), rows))
+    return Picture(title, html=_heading(title) + html_table(list(map(str, frame.columns)), rows))
