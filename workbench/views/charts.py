@@ -9,7 +9,7 @@ from typing import Any
 from cycler import cycler
 from matplotlib import style
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from workbench.views.picture import BLUE, FAINT, PALETTE, Picture, visible
 
@@ -33,9 +33,9 @@ _STYLE: Any = {
 class Chart:
     """Panels side by side. Margins are fixed, since working them out would double the time to draw."""
 
-    def __init__(self, panels: int, width: float, height: float, left: float) -> None:
+    def __init__(self, panels: int, width: float, height: float, left: float, bottom: float) -> None:
         self.figure = Figure(figsize=(width, height))
-        margins = {"left": left / width, "right": 1 - 0.2 / width, "bottom": 0.5 / height, "top": 1 - 0.35 / height}
+        margins = {"left": left / width, "right": 1 - 0.2 / width, "bottom": bottom / height, "top": 1 - 0.35 / height}
         self.panels = self.figure.subplots(1, panels, squeeze=False, gridspec_kw=margins | {"wspace": 0.25})[0]
 
     def picture(self, text: str, html: str = "") -> Picture:
@@ -47,10 +47,10 @@ class Chart:
 
 
 @contextmanager
-def chart(panels: int = 1, width: float = 6.4, height: float = 3.0, left: float = 0.75) -> Iterator[Chart]:
+def chart(panels: int = 1, width: float = 6.4, height: float = 3.0, left: float = 0.75, bottom: float = 0.5) -> Iterator[Chart]:
     """Sizes are in inches. Call `picture` inside the block, where the style holds."""
     with style.context(["default", _STYLE]):
-        yield Chart(panels, width, height, left)
+        yield Chart(panels, width, height, left, bottom)
 
 
 def label_axes(panel: Any, title: str, x_label: str, y_label: str, log: str = "") -> None:
@@ -59,7 +59,7 @@ def label_axes(panel: Any, title: str, x_label: str, y_label: str, log: str = ""
     for name in log:
         panel.set(**{f"{name}scale": "log"})
         axis = getattr(panel, f"{name}axis")
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:.12f}".rstrip("0")))
         axis.set_minor_formatter(NullFormatter())
     panel.grid(axis="y")
 
@@ -68,12 +68,14 @@ def draw_lines(
     x: Sequence[float], series: Mapping[str, Sequence[float]], title: str, x_label: str, y_label: str, log: str = ""
 ) -> Picture:
     """One line for each entry of `series`. `log` names the logarithmic axes: "x", "y" or "xy"."""
-    with chart() as drawing:
+    with chart(left=0.9 if "y" in log else 0.75) as drawing:
         panel = drawing.panels[0]
         lines = [
             panel.plot(x, values, marker="o" if len(x) <= 20 else None, markersize=4)[0] for values in series.values()
         ]
         label_axes(panel, title, x_label, y_label, log)
+        if "y" not in log and all(isinstance(value, int) for values in series.values() for value in values):
+            panel.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
         if len(x) <= 8:
             panel.set_xticks(x)
             panel.tick_params(axis="x", which="minor", length=0)
@@ -98,7 +100,7 @@ def draw_bars(values: Mapping[str, float], title: str, unit: str) -> Picture:
 
 
 def draw_images(images: Sequence[Any], captions: Sequence[str]) -> Picture:
-    with chart(len(images), width=0.95 * len(images), height=1.55, left=0.1) as drawing:
+    with chart(len(images), width=0.95 * len(images), height=1.2, left=0.2, bottom=0.1) as drawing:
         for panel, image, caption in zip(drawing.panels, images, captions, strict=True):
             panel.imshow(image, cmap="Greys", interpolation="none")
             panel.set_title(visible(caption, 12), loc="center")

@@ -66,5 +66,5 @@ def buttons(description: str, options: Any, value: Any) -> Any:
         value=value,
         description=description,
         style=style,
-        layout={"flex_flow": "row", "align_items": "center"},
+        layout={"display": "flex", "flex_flow": "row", "align_items": "center"},
     )

@@ -151,7 +151,8 @@ def explore_rewrites(source: Any, target: str = "onnxruntime") -> Explorer:
         before = run(replace(settings, max_rewrites=max(step - 1, 0)))
         after = run(replace(settings, max_rewrites=step)) if step else result
         picture = draw_diff(Diff(before.ir_model, after.ir_model))
-        caption = f"Step {step} of {stepper.max}, {result.rewrites[step - 1]!r}" if step else f"All {stepper.max} steps"
+        overview = f"All {stepper.max} steps" if stepper.max > 1 else "One step" if stepper.max else "No rule applies"
+        caption = f"Step {step} of {stepper.max}, {result.rewrites[step - 1]!r}" if step else overview
         left = "".join(f"<br>{escaped(entry)}" for entry in dict.fromkeys(map(repr, result.declined)) if not step)
         note = f'<div {LITERAL} style="line-height:1.5"><b>Declined</b>{left}</div>' if left else ""
         return replace(picture, text=f"{caption}. {picture.text}", html=picture.html + note, title=caption)

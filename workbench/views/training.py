@@ -28,6 +28,7 @@ def _plot_loss(panel: Any, history: History) -> None:
         panel.plot(ends, history.validation_loss, "o-", color=ORANGE, markersize=3, label="validation")
         panel.legend()
     label_axes(panel, "Loss", "step", "loss")
+    panel.locator_params(axis="x", integer=True)
 
 
 def draw_history(history: History) -> Picture:
