@@ -21,7 +21,7 @@ class Run(NamedTuple):
 class Toy:
     """`truth` is P(class | context): Zipf's law, which each context bends in its own way."""
 
-    def __init__(self, contexts: int = 4, classes: int = 200, seed: int = 0) -> None:
+    def __init__(self, contexts: int = 4, classes: int = 1000, seed: int = 0) -> None:
         weights = (
             np.exp(np.random.default_rng(seed).standard_normal((contexts, classes))) / np.arange(1, classes + 1) ** 1.2
         )
@@ -40,7 +40,8 @@ class Toy:
     ) -> Run:
         """With AdaGrad, on one-hot contexts: so the weights are a table of scores."""
         random, (contexts, classes) = np.random.default_rng(0), self.truth.shape
-        weight = np.full((classes, contexts), 0.0 if objective == "negative_sampling" else -np.log(classes))
+        # NCE starts with too little probability. From an even share, its main work would be to push rare classes down.
+        weight = np.full((classes, contexts), 0.0 if objective == "negative_sampling" else -np.log(classes) - 2)
         seen, labels = np.divmod(AliasSampler(self.truth.ravel()).sample((steps, batch), random), classes)
         squares, costs, run = np.ones_like(weight), [], Run([], [], [], weight.T)
         for step in range(steps):

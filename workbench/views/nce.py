@@ -11,7 +11,7 @@ from workbench.nce.loss import OBJECTIVES
 from workbench.views.canvas import Canvas, text_width
 from workbench.views.charts import chart, label_axes
 from workbench.views.explorer import Explorer, buttons, scale
-from workbench.views.picture import BLUE, FAINT, GREY, INK, ORANGE, PALETTE, Picture, shade, visible
+from workbench.views.picture import BLUE, FAINT, INK, ORANGE, PALETTE, Picture, shade, visible
 
 
 def explore_nce(toy: Toy | None = None) -> Explorer:
@@ -66,8 +66,8 @@ def draw_word_map(vectors: Any, words: Sequence[str], neighbours: int = 5) -> Pi
             group.setdefault(other, index)
     rows = np.array([vectors[word] for word in group])
     rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-    left, strengths, _ = np.linalg.svd(np.pad(rows - rows.mean(axis=0), (0, 1)), full_matrices=False)
-    flat = left[: len(rows), :2] * strengths[:2]
+    directions, strengths, _ = np.linalg.svd(np.pad(rows - rows.mean(axis=0), (0, 1)), full_matrices=False)
+    flat = directions[: len(rows), :2] * strengths[:2]
     places = (flat - flat.min(axis=0)) / np.maximum(np.ptp(flat, axis=0), 1e-9) * (560, 300) + (110, 65)
     canvas, taken = Canvas(), places[:, [0, 0, 1]] + (-4, 4, 0)  # labels keep off the points too
     canvas.label(32, 16, "Words and their nearest neighbours", font_size=13)
