@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from workbench.course.retrieval import read_pairs, retrieval_scores
-from workbench.course.timing import latencies, milliseconds
+from workbench.course.timing import latencies, milliseconds, race
 from workbench.runtime.files import read_lines
 
-__all__ = ["data_path", "latencies", "milliseconds", "read_lines", "read_pairs", "retrieval_scores"]
+__all__ = ["data_path", "latencies", "milliseconds", "race", "read_lines", "read_pairs", "retrieval_scores"]
 
 
 def material(kind: str) -> Path:

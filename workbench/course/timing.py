@@ -1,8 +1,9 @@
 """Measuring time in the notebooks."""
 
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 
@@ -17,20 +18,23 @@ def milliseconds(work: Callable[[], Any], budget: float = 0.3) -> float:
     return statistics.median(times) * 1000
 
 
+def race(works: Mapping[str, Callable[[], Any]], rounds: int = 5) -> dict[str, float]:
+    """The milliseconds that each takes. They take turns, so that a busy moment does not decide which is faster."""
+    turns = [{name: milliseconds(work, budget=0.05) for name, work in works.items()} for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in works}
+
+
 def latencies(source: Any, feed: dict[str, Any]) -> dict[str, float]:
     """A model's time on one core: as it is, under the runtime's own optimizer, and after wb.optimize too."""
     from workbench.models.onnx_writer import load_session
     from workbench.optimizer.api import optimize
     from workbench.runtime.options import Runtime
 
-    def timed(model: Any, level: str) -> float:
-        session = load_session(model, Runtime(optimization=level))
-        return milliseconds(lambda: session.run(feed))
-
     result = optimize(source, "onnxruntime")
     original = result.original.load()
-    return {
-        "as written": timed(original, "none"),
-        "runtime's optimizer": timed(original, "all"),
-        "wb.optimize too": timed(result.ir_model, "all"),
+    sessions = {
+        "as written": load_session(original, Runtime(optimization="none")),
+        "runtime's optimizer": load_session(original, Runtime()),
+        "wb.optimize too": load_session(result.ir_model, Runtime()),
     }
+    return race({name: functools.partial(session.run, feed) for name, session in sessions.items()})
