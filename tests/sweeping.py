@@ -14,7 +14,8 @@ def settings_of(control):
 
 
 def drawn_text(picture):
-    return " ".join(ElementTree.fromstring(picture.svg).itertext())
+    """Of the drawing, or else of the table."""
+    return " ".join(ElementTree.fromstring(picture.svg or f"<div>{picture.html}</div>").itertext())
 
 
 def sweep(explorer):
@@ -24,6 +25,7 @@ def sweep(explorer):
         for value in settings_of(control):
             control.value = value
             assert drawn_text(explorer.picture), (name, value, explorer.picture)
+            assert 'role="alert"' not in explorer.pane.value, (name, value, explorer.picture)
             assert "<script" not in explorer.pane.value
             panes.add(explorer.pane.value)
         assert len(panes) > 1, f"{name} changes nothing"

@@ -36,3 +36,11 @@ def test_users_text_stays_text(tmp_path):
         assert "<script" not in (tmp_path / "page.html").read_text()
     assert "$x^$" in drawn_text(pictures[1])
     assert "<script" not in wb.views.show_table(pd.DataFrame({HOSTILE: [HOSTILE]}), HOSTILE)._repr_html_()
+
+
+def test_the_search_box():
+    explorer = wb.views.explore_search(lambda typed: pd.DataFrame({"page": [typed.upper()]}), "sort")
+    assert "SORT" in drawn_text(explorer.picture)
+    sweep(explorer)
+    explorer.controls["text"].value = " "
+    assert "Type a few words" in explorer.pane.value

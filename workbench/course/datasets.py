@@ -6,6 +6,7 @@ import importlib.util
 import re
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -66,11 +67,24 @@ def _prose(docstring: str) -> list[str]:
     return [" ".join(part.split()) for part in parts if part.strip()]
 
 
+def _words(text: str) -> list[str]:
+    return re.findall(r"[a-z]+", text.lower())
+
+
+def _shuffled(items: list[Any]) -> list[Any]:
+    return [items[index] for index in np.random.default_rng(0).permutation(len(items))]
+
+
 def docstring_sentences() -> list[list[str]]:
     """Each sentence's words, in lower case, in a fixed random order."""
     texts = (sentence for docstring in docstrings() for part in _prose(docstring) for sentence in part.split(". "))
-    sentences = [words for text in texts if len(words := re.findall(r"[a-z]+", text.lower())) > 2]
-    return [sentences[index] for index in np.random.default_rng(0).permutation(len(sentences))]
+    return _shuffled([words for words in map(_words, texts) if len(words) > 2])
+
+
+def docstring_summaries() -> list[list[str]]:
+    """Like `docstring_sentences`, but only each docstring's first sentence. None repeats."""
+    firsts = (tuple(_words(parts[0].split(". ")[0])) for parts in map(_prose, docstrings()) if parts)
+    return _shuffled([list(words) for words in dict.fromkeys(firsts) if len(words) > 2])
 
 
 def docstring_pairs() -> list[tuple[str, str]]:
@@ -82,5 +96,4 @@ def docstring_pairs() -> list[tuple[str, str]]:
     usable = {
         passage: query for query, passage in parts if 4 <= len(query.split()) <= 16 and len(passage.split()) >= 18
     }
-    pairs = list({query: passage for passage, query in usable.items()}.items())
-    return [pairs[index] for index in np.random.default_rng(0).permutation(len(pairs))]
+    return _shuffled(list({query: passage for passage, query in usable.items()}.items()))

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 _MODULES = {
-    **dict.fromkeys(("explore_pooling", "draw_similarity", "draw_padding"), "embeddings"),
+    **dict.fromkeys(("explore_pooling", "explore_search", "draw_similarity", "draw_padding"), "embeddings"),
     **dict.fromkeys(("explore_beams", "draw_tree"), "beams"),
     **dict.fromkeys(("explore_rewrites", "draw_diff", "draw_graph"), "graphs"),
     **dict.fromkeys(("explore_nce", "draw_word_map"), "nce"),

@@ -7,11 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ipywidgets as widgets
-
 from workbench.beam.results import COLUMNS, Beams, Trace
 from workbench.views.canvas import Canvas, text_width
-from workbench.views.explorer import LABELLED, Explorer, scale, slider
+from workbench.views.explorer import Explorer, scale, slider, text_box
 from workbench.views.picture import BLUE, GREEN, GREY, INK, ORANGE, Picture, html_table, tint, visible
 
 WIDTH = 940  # a longer search continues in another band below
@@ -130,10 +128,9 @@ def explore_beams(
         text = f"Beam of {beam_size}; best: {beams[0].text!r}" if beams else repr(beams)
         return replace(picture, text=text, html=html_table(COLUMNS, beams.rows()[:4]))
 
-    text = widgets.Text(prompt, description="prompt", continuous_update=False, layout={"width": "96%"}, **LABELLED)
     return Explorer(
         draw,
-        **({"prompt": text} if hasattr(model, "generate") else {}),
+        **({"prompt": text_box("prompt", prompt)} if hasattr(model, "generate") else {}),
         beam_size=slider("beam size", beam_size, 1, max(16, beam_size)),
         length_penalty=scale("length penalty", sorted({0.0, 0.5, 1.0, 1.5, 2.0, penalty}), penalty),
         step=slider("step", max_new_tokens, 1, max_new_tokens),

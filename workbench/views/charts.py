@@ -47,7 +47,9 @@ class Chart:
 
 
 @contextmanager
-def chart(panels: int = 1, width: float = 6.4, height: float = 3.0, left: float = 0.75, bottom: float = 0.5) -> Iterator[Chart]:
+def chart(
+    panels: int = 1, width: float = 6.4, height: float = 3.0, left: float = 0.75, bottom: float = 0.5
+) -> Iterator[Chart]:
     """Sizes are in inches. Call `picture` inside the block, where the style holds."""
     with style.context(["default", _STYLE]):
         yield Chart(panels, width, height, left, bottom)
@@ -59,7 +61,9 @@ def label_axes(panel: Any, title: str, x_label: str, y_label: str, log: str = ""
     for name in log:
         panel.set(**{f"{name}scale": "log"})
         axis = getattr(panel, f"{name}axis")
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:.12f}".rstrip("0")))
+        axis.set_major_formatter(
+            FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:.12f}".rstrip("0"))
+        )
         axis.set_minor_formatter(NullFormatter())
     panel.grid(axis="y")
 

@@ -1,9 +1,9 @@
-"""Seeing what pooling does."""
+"""Seeing what pooling does, and trying a search."""
 
 import copy
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
@@ -14,8 +14,8 @@ from workbench.embedding.similarity import similarity
 from workbench.models.sentence_spec import POOLINGS
 from workbench.views.canvas import Canvas, text_width
 from workbench.views.charts import draw_lines
-from workbench.views.explorer import Explorer, buttons, slider
-from workbench.views.picture import BLUE, GREY, INK, ORANGE, Picture, tint, visible
+from workbench.views.explorer import Explorer, buttons, slider, text_box
+from workbench.views.picture import BLUE, GREY, INK, ORANGE, Picture, show_table, tint, visible
 
 MAX_SENTENCES, MAX_TOKENS_SHOWN = 16, 32
 SENTENCES = (
@@ -140,3 +140,14 @@ def explore_pooling(model: EmbeddingModel, sentences: Sequence[str] = SENTENCES)
         pooling=buttons("pooling", POOLINGS, model.pooling if model.pooling in POOLINGS else "mean"),
         sentence=chooser,
     )
+
+
+def explore_search(search: Callable[[str], Any], text: str) -> Explorer:
+    """A search box. `search` gives a DataFrame for what was typed."""
+
+    def draw(text: str) -> Picture:
+        if not text.strip():
+            raise ValueError("Type a few words, and press Enter.")
+        return show_table(search(text), f"Results for {visible(text, 80)}")
+
+    return Explorer(draw, text=text_box("search", text))

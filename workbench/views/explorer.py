@@ -59,6 +59,11 @@ def scale(description: str, options: Any, value: Any) -> Any:
     )
 
 
+def text_box(description: str, value: str) -> Any:
+    """Answers on Enter."""
+    return widgets.Text(value, description=description, continuous_update=False, layout={"width": "96%"}, **LABELLED)
+
+
 def buttons(description: str, options: Any, value: Any) -> Any:
     style = {"description_width": "initial", "button_width": "auto"}
     return widgets.ToggleButtons(
