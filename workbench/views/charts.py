@@ -26,7 +26,8 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.prop_cycle": cycler(color=PALETTE),
     "grid.color": FAINT,
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
+    "legend.framealpha": 0.9,  # hides the grid behind its text
 }
 
 

@@ -148,6 +148,6 @@ def explore_search(search: Callable[[str], Any], text: str) -> Explorer:
     def draw(text: str) -> Picture:
         if not text.strip():
             raise ValueError("Type a few words, and press Enter.")
-        return show_table(search(text), f"Results for {visible(text, 80)}")
+        return show_table(search(text), f"Results for “{visible(text, 80)}”")
 
     return Explorer(draw, text=text_box("search", text))
