@@ -71,5 +71,5 @@ def buttons(description: str, options: Any, value: Any) -> Any:
         value=value,
         description=description,
         style=style,
-        layout={"display": "flex", "flex_flow": "row", "align_items": "center"},
+        layout={"display": "flex", "flex_flow": "row", "align_items": "center", "grid_gap": "6px"},
     )
