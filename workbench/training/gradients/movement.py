@@ -65,12 +65,14 @@ def _gather(g: Backward, node: ir.Node, dy: Value) -> Value:
     if axis % g.rank(x):
         return _retraced(g, node, dy)
     rows = g.Mod(g.Reshape(g.Cast(indices, to=_INT64), [-1]), g.size(x, 0))
-    _, order = g.TopK(rows, g.Shape(rows), largest=0, outputs=2)
-    distinct, _, _, counts = g.Unique(rows, outputs=4)
+    rows, order = g.TopK(rows, g.Shape(rows), largest=0, outputs=2)
+    lasts = g.Reshape(g.NonZero(g.Sub(rows, g.Slice(g.join(rows, [-1]), [1], [2**62]))), [-1])  # of each row's run
     in_order = g.Gather(g.Reshape(dy, g.join([-1], g.Shape(x, start=1))), order)
-    totals = g.Gather(g.CumSum(g.Cast(in_order, to=ir.DataType.DOUBLE), 0), g.Sub(g.CumSum(counts, 0), 1))
-    sums = g.real(g.Sub(totals, g.Pad(g.Slice(totals, [0], [-1]), [1, 0], None, [0])))
-    return g.ScatterND(g.filled(g.Shape(x)), g.Unsqueeze(distinct, [1]), sums)
+    totals = g.Gather(g.CumSum(g.Cast(in_order, to=ir.DataType.DOUBLE), 0), lasts)
+    sums = g.real(g.Sub(totals, g.Slice(g.Pad(totals, [1, 0], None, [0]), [0], [-1])))
+    # Each row of x then fetches its sum, or the zeros after the last: one pass over a table that may be large.
+    found = g.ScatterElements(g.Expand([-1], g.size(x, 0)), g.Gather(rows, lasts), g.Range(0, g.Size(lasts), 1))
+    return g.Gather(g.join(sums, g.filled(g.join([1], g.Shape(x, start=1)))), found)
 
 
 def _gather_elements(g: Backward, node: ir.Node, dy: Value) -> Value:

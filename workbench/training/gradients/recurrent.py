@@ -4,6 +4,7 @@ The gates are worked out again for all steps at once, from the states that the f
 sequential runs in a Scan.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,13 +20,15 @@ _DEFAULTS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
 class Pass(NamedTuple):
     """One direction, in its own order of time. Sequences are [time, batch, ...]."""
 
-    from_inputs: Value  # x Wᵀ + its bias
+    inputs: Value  # x
+    weight: Value  # W
+    input_bias: Value
     recurrent: Value  # R
     recurrent_bias: Value
     before: Value  # the hidden state before each step
     d_hidden: Value  # what reaches each step's hidden state from outside
     first_cell: Value
-    d_cell: Value
+    d_cell: Value | None
 
 
 def _scan(
@@ -49,9 +52,15 @@ def _outer(g: Backward, gradients: Value, values: Value) -> Value:
     return g.Gemm(g.Flatten(gradients, axis=2), g.Flatten(values, axis=2), transA=1)
 
 
+def _dense(g: Backward, series: Value, weight: Value, bias: Value) -> Value:
+    rows = g.Gemm(g.Flatten(series, axis=2), weight, bias, transB=1)
+    return g.Reshape(rows, g.join(g.Shape(series, end=2), g.size(weight, 0)))
+
+
 def _lstm(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
-    """The gradients of `from_inputs`, R, its bias, and the first hidden and cell states."""
-    gates = g.Add(p.from_inputs, g.Add(g.MatMul(p.before, g.Transpose(p.recurrent)), p.recurrent_bias))
+    """The gradients of x Wᵀ, R, its bias, and the first hidden and cell states."""
+    both, weights = g.Concat(p.inputs, p.before, axis=2), g.Concat(p.weight, p.recurrent, axis=1)
+    gates = _dense(g, both, weights, g.Add(p.input_bias, p.recurrent_bias))
     *opened, proposed = g.Split(gates, axis=2, num_outputs=4, outputs=4)
     (i, o, f), new = map(g.Sigmoid, opened), g.Tanh(proposed)
     _, cells = _scan(
@@ -62,14 +71,14 @@ def _lstm(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
     slopes += [g.Mul(_shifted(g, p.first_cell, cells), sigmoid_slope(g, f)), g.Mul(i, tanh_slope(g, new))]
 
     def step(
-        dh: Value, dc: Value, outer_h: Value, outer_c: Value, to_cell: Value, keep: Value, slope: Value
+        dh: Value, dc: Value, outer: Value, to_cell: Value, keep: Value, slope: Value, *more: Value
     ) -> list[Value]:
-        dh = g.Add(dh, outer_h)
-        dc = g.Add(g.Add(dc, outer_c), g.Mul(dh, to_cell))
+        dh = g.Add(dh, outer)
+        dc = functools.reduce(g.Add, [dc, g.Mul(dh, to_cell), *more])
         d_gates = g.Mul(g.Concat(dc, dh, dc, dc, axis=1), slope)
         return [g.MatMul(d_gates, p.recurrent), g.Mul(dc, keep), d_gates]
 
-    series = [p.d_hidden, p.d_cell, g.Mul(o, tanh_slope(g, squashed)), f, g.Concat(*slopes, axis=2)]
+    series = [p.d_hidden, g.Mul(o, tanh_slope(g, squashed)), f, g.Concat(*slopes, axis=2), *filter(None, [p.d_cell])]
     dh, dc, d_gates = _scan(g, step, [g.filled(g.Shape(p.first_cell))] * 2, series, True)
     return [d_gates, _outer(g, d_gates, p.before), g.total(d_gates, [0, 1], keep=False), dh, dc]
 
@@ -79,15 +88,11 @@ def _gru(g: Backward, node: ir.Node, p: Pass) -> list[Any]:
     resets_product = attribute(node, "linear_before_reset")
     (xz, xr, xn), (rz, rr, rn), (bz, br, bn) = (
         g.Split(value, axis=axis, num_outputs=3, outputs=3)
-        for value, axis in ((p.from_inputs, 2), (p.recurrent, 0), (p.recurrent_bias, 0))
+        for value, axis in ((_dense(g, p.inputs, p.weight, p.input_bias), 2), (p.recurrent, 0), (p.recurrent_bias, 0))
     )
-
-    def dense(value: Value, weight: Value, bias: Value) -> Value:
-        return g.Add(g.MatMul(value, g.Transpose(weight)), bias)
-
-    z, r = g.Sigmoid(g.Add(xz, dense(p.before, rz, bz))), g.Sigmoid(g.Add(xr, dense(p.before, rr, br)))
+    z, r = g.Sigmoid(g.Add(xz, _dense(g, p.before, rz, bz))), g.Sigmoid(g.Add(xr, _dense(g, p.before, rr, br)))
     read = p.before if resets_product else g.Mul(r, p.before)
-    product = dense(read, rn, bn)
+    product = _dense(g, read, rn, bn)
     new = g.Tanh(g.Add(xn, g.Mul(r, product) if resets_product else product))
     to_new, to_update = g.Mul(g.Sub(1.0, z), tanh_slope(g, new)), g.Mul(g.Sub(p.before, new), sigmoid_slope(g, z))
     to_reset = g.Mul(product if resets_product else p.before, sigmoid_slope(g, r))
@@ -139,13 +144,13 @@ def _one_direction(g: Backward, node: ir.Node, d_outputs: Sequence[Any], index: 
 
     d_hidden, d_cell = (g.Mul(g.real(g.Equal(times, last)), own(final)) for final in d_outputs[1:3])
     if d_outputs[0] is not None:
-        d_hidden = g.Add(d_hidden, g.Mul(g.real(g.LessOrEqual(times, last)), ordered(own(d_outputs[0], 1))))
+        every = ordered(own(d_outputs[0], 1))
+        every = g.Mul(g.real(g.LessOrEqual(times, last)), every) if operand(node, 4) else every
+        d_hidden = g.Add(d_hidden, every) if d_outputs[1] else every
     x, w, r = ordered(x), own(w), own(r)
     input_bias, recurrent_bias = g.Split(own(b), num_outputs=2, outputs=2) if b else [g.filled(g.size(r, 0))] * 2
     before = _shifted(g, own(first_hidden), ordered(own(g.extra_output(node, 0), 1)))
-    one = Pass(
-        g.Add(g.MatMul(x, g.Transpose(w)), input_bias), r, recurrent_bias, before, d_hidden, own(first_cell), d_cell
-    )
+    one = Pass(x, w, input_bias, r, recurrent_bias, before, d_hidden, own(first_cell), d_outputs[2] and d_cell)
     d_gates, d_recurrent, d_bias, dh, dc = (_lstm if node.op_type == "LSTM" else _gru)(g, node, one)
     d_biases = g.join(g.total(d_gates, [0, 1], keep=False), d_bias)
     return [ordered(g.MatMul(d_gates, w)), _outer(g, d_gates, x), d_recurrent, d_biases, None, dh, dc]
