@@ -88,7 +88,7 @@ def explore_training(source: Any = None, data: Any = None, steps: int = 300) -> 
 
     def draw(optimizer: str, learning_rate: float, warmup: int) -> Picture:
         session = sessions[optimizer]
-        session._state.restore(fresh[optimizer].contents)
+        session.restore(fresh[optimizer])
         session.register_linear_schedule(warmup, steps, learning_rate)
         batches = np.random.default_rng(0).integers(len(points), size=(steps, 64))
         history = session.fit([(points[rows], labels[rows]) for rows in batches])

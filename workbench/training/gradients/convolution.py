@@ -11,7 +11,7 @@ from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, NoGradient, Rule, Value
 from workbench.training.gradients.patches import Patches
 
-# Up to these numbers of output positions, Patches measured faster: for everything, and for the weights' gradient.
+# Up to these numbers of output positions, Patches measured faster: always, and but for the input's gradient.
 _SMALL_PLANES, _SMALL_PLANES_OF_ONE_TAP = (64, 256), (16, 16)
 
 
@@ -77,15 +77,14 @@ def _convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
     x_shape, y_shape, kernel = shapes
     is_fixed = x_shape and y_shape and sizes.is_static((*x_shape[1:], *y_shape[1:]))
     positions = math.prod(y_shape[2:]) if is_fixed else math.inf
-    most_for_all, most_for_weights = _SMALL_PLANES if math.prod(kernel) > 1 else _SMALL_PLANES_OF_ONE_TAP
-    if positions > most_for_weights:
+    tiny, small = _SMALL_PLANES if math.prod(kernel) > 1 else _SMALL_PLANES_OF_ONE_TAP
+    if positions > small:
         return [_input_gradient(g, node, dy), _weight_gradient(g, node, x, dy, y_shape and y_shape[2:]), bias]
     patches = Patches(g, node, x_shape[1:], y_shape[1:], kernel)
-    weights = g.shaped_as(patches.weight_gradient(dy), weight)
-    if positions > most_for_all:
-        return [_input_gradient(g, node, dy), weights, bias]
     g.replace_forward(y, patches.forward(weight, operand(node, 2)))
-    return [patches.input_gradient(dy, weight), weights, bias]
+    folds = positions <= tiny or x_shape[1] < y_shape[1]
+    dx = patches.input_gradient(dy, weight) if folds else _input_gradient(g, node, dy)
+    return [dx, g.shaped_as(patches.weight_gradient(dy), weight), bias]
 
 
 def _transposed_convolution(g: Backward, node: ir.Node, dy: Value) -> list[Any]:
