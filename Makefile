@@ -27,7 +27,7 @@ parity: $(READY) $(PEERS_PYTHON)
 
 bench: $(READY) $(PEERS_PYTHON)
 	for script in embeddings beam_search optimizer nce training trained_exports interfaces; do \
-		$(BIN)/python benchmarks/$$script.py || exit 1; \
+		TQDM_DISABLE=1 PYTHONWARNINGS=ignore $(BIN)/python benchmarks/$$script.py || exit 1; \
 	done
 
 notebooks: $(READY)

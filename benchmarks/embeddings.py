@@ -13,7 +13,8 @@ from harness import CORES, DEVICE, WORK, call, compare, one_core, run, table, ti
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_COPY = WORK / "minilm-onnx"  # Xenova's export of the same model, cut at the same 256 tokens
 QUERY = "how do I sort an array in place"
-CONTENDERS = ["workbench float32", "workbench int8", "sentence-transformers", "fastembed", "OpenVINO bfloat16"]
+CONTENDERS = ["workbench float32", "workbench int8", "sentence-transformers", "fastembed"]
+CONTENDERS += ["OpenVINO float32", "OpenVINO bfloat16"]
 
 
 def prepare():
@@ -59,7 +60,7 @@ def fastembed():
     return encode
 
 
-def openvino(hint):
+def openvino(hint, precision):
     """Batches of about 512 tokens, sorted by token count, on one stream per core."""
     import openvino as ov
     from tokenizers import Tokenizer
@@ -67,7 +68,7 @@ def openvino(hint):
     tokenizer = Tokenizer.from_file(str(ONNX_COPY / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(256)
-    settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": "bf16"}
+    settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": precision}
     settings |= {"NUM_STREAMS": CORES} if hint == "THROUGHPUT" else {}
     queue = ov.AsyncInferQueue(ov.Core().compile_model(ONNX_COPY / "onnx" / "model.onnx", "CPU", settings))
 
@@ -100,7 +101,7 @@ def load(contender, bulk=False, name=MINILM):
     if contender.startswith("workbench"):
         return workbench(contender.split()[1], name)
     if contender.startswith("OpenVINO"):
-        return openvino("THROUGHPUT" if bulk else "LATENCY")
+        return openvino("THROUGHPUT" if bulk else "LATENCY", "f32" if "float32" in contender else "bf16")
     return fastembed() if contender == "fastembed" else sentence_transformers(name, "float16" in contender)
 
 

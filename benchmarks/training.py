@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from corpus import cached_paragraphs
-from harness import DEVICE, WORK, compare, run, table, timed
+from harness import DEVICE, WORK, compare, one_core, run, table, timed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 # name -> the input's shape, the layers' widths or the convolutions' channels, and the steps to time
@@ -179,7 +179,7 @@ def checkpoint_times(contender):
     return {"save": np.median(saves), "load": timed(lambda: load(path), 7)}
 
 
-def steps():
+def steps(title="One step"):
     peers = ["PyTorch", "PyTorch compiled", "JAX"] if DEVICE == "cpu" else ["PyTorch"]
     results = compare(measure, ["workbench", *peers])
     ours = results["workbench"]
@@ -187,7 +187,12 @@ def steps():
         [name, f"{ours[name] * 1e3:.3g}", *(f"{results[peer][name] / ours[name]:.2f}" for peer in peers)]
         for name in CASES
     ]
-    table("One step", ["", "ms", *(f"× {peer}" for peer in peers)], rows)
+    table(title, ["", "ms", *(f"× {peer}" for peer in peers)], rows)
+
+
+def one_thread():
+    with one_core():
+        steps("One step on one core")
 
 
 def minilm():
@@ -210,4 +215,4 @@ def minilm():
 
 
 if __name__ == "__main__":
-    run(globals(), [steps, minilm], [steps, minilm])
+    run(globals(), [steps, one_thread, minilm], [steps, minilm])

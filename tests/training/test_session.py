@@ -300,3 +300,19 @@ def test_fine_tuning_an_encoder_on_pairs(tmp_path):
     session.fit(pairs, epochs=60)
     assert session.eval_step(*pairs) == pytest.approx(expected(session.export(tmp_path / "tuned")), abs=1e-4)
     assert session.eval_step(*pairs) < before / 3
+
+
+@pytest.mark.parametrize("kind", tiny.ENCODERS)
+def test_skipping_the_padding_changes_no_gradient(tmp_path, kind):
+    """An export runs on the padded batch."""
+    folder = tiny.encoder_folder(tmp_path / "source", kind)
+    rates = ("hidden_dropout_prob", "attention_probs_dropout_prob", "dropout", "attention_dropout")
+    tiny.write(folder / "config.json", tiny.ENCODERS[kind] | dict.fromkeys(rates, 0) | {"model_type": kind})
+    pairs = ["cat", "dog sat the cat ran", "the", ""], ["a b", "c", "d e f g h i", "g"]
+    exported = wb.EmbeddingModel(folder).export(tmp_path / "export")
+    packed, padded = (wb.TrainingSession(source, "info_nce") for source in (folder, exported))
+    assert packed.train_step(*pairs) == pytest.approx(padded.train_step(*pairs), rel=1e-4)
+    assert packed.gradients.keys() == padded.gradients.keys()
+    largest = max(np.abs(gradient).max() for gradient in padded.gradients.values())
+    for name, gradient in padded.gradients.items():
+        assert_allclose(packed.gradients[name], gradient, atol=1e-4 * largest, err_msg=name)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from workbench.course import material
+from workbench.runtime import INSTALL_LAB
 from workbench.runtime.files import atomic_write
 
 FIRST_NOTEBOOK = "00_start.ipynb"
@@ -33,10 +34,7 @@ def open_lab(folder: Path, more: Sequence[str]) -> None:
     try:
         from jupyterlab.labapp import LabApp
     except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            "JupyterLab is in the lab extra. In a checkout, run: pip install '.[lab]'. "
-            "Anywhere else: pip install jupyterlab ipywidgets matplotlib pygraphviz"
-        ) from None
+        raise ModuleNotFoundError(f"JupyterLab is in the lab extra. {INSTALL_LAB}") from None
     token = os.environ.get("JUPYTER_TOKEN") or f"t{secrets.token_hex(24)}"
     arguments = ["--ip=127.0.0.1", f"--IdentityProvider.token={token}", f"--ServerApp.root_dir={folder.resolve()}"]
     arguments += [f"--LabApp.default_url=/lab/tree/{FIRST_NOTEBOOK}"]

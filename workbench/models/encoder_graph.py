@@ -78,8 +78,8 @@ class EncoderGraph:
         return g.model
 
 
-def build_encoder(located: EncoderSource, opset: int = OPSET, with_dropout: bool = False) -> EncoderGraph:
-    encoder = _from_checkpoint(located, opset, with_dropout) if located.from_checkpoint else _from_onnx(located)
+def build_encoder(located: EncoderSource, opset: int = OPSET, for_training: bool = False) -> EncoderGraph:
+    encoder = _from_checkpoint(located, opset, for_training) if located.from_checkpoint else _from_onnx(located)
     for step in encoder.spec.head:
         if step["kind"] == "Dense" and step["folder"] + DENSE_WEIGHTS[0] not in encoder.g.graph.initializers:
             assert located.source.folder is not None
@@ -93,11 +93,11 @@ def build_encoder(located: EncoderSource, opset: int = OPSET, with_dropout: bool
     return encoder
 
 
-def _from_checkpoint(located: EncoderSource, opset: int, with_dropout: bool) -> EncoderGraph:
+def _from_checkpoint(located: EncoderSource, opset: int, for_training: bool) -> EncoderGraph:
     assert located.source.folder is not None
     module, prefix = ENCODERS[located.config["model_type"]]
     g = Layers(
-        new_model("encoder", opset), Weights(located.source.folder, located.spec.subfolder, prefix), with_dropout
+        new_model("encoder", opset), Weights(located.source.folder, located.spec.subfolder, prefix), for_training
     )
     ids, mask = (g.input(name, np.int64, ["batch", "tokens"]) for name in ("input_ids", "attention_mask"))
     tokens = import_module(f"workbench.models.encoders.{module}").build(g, Config(located.config), ids, mask)

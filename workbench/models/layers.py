@@ -35,11 +35,11 @@ class Config(dict[str, Any]):
 
 
 class Layers(Builder):
-    """`with_dropout` builds the graph for training."""
+    """`for_training` adds dropout, and lets an encoder skip its padding."""
 
-    def __init__(self, model: ir.Model, weights: Weights, with_dropout: bool = False) -> None:
+    def __init__(self, model: ir.Model, weights: Weights, for_training: bool = False) -> None:
         super().__init__(model)
-        self.weights, self.with_dropout = weights, with_dropout
+        self.weights, self.for_training = weights, for_training
 
     def weight(self, name: str, view: Callable[[np.ndarray], np.ndarray] = np.asarray, alias: str = "") -> Value:
         if (alias or name) not in self.graph.initializers:
@@ -70,7 +70,7 @@ class Layers(Builder):
         return ACTIVATIONS[name](self, x)
 
     def dropout(self, x: Value, rate: float) -> Value:
-        return self.Dropout(x, float(rate), np.True_) if self.with_dropout and rate else x
+        return self.Dropout(x, float(rate), np.True_) if self.for_training and rate else x
 
     def padding_bias(self, attention_mask: Value) -> Value:
         hidden = self.Equal(attention_mask, 0)

@@ -148,6 +148,8 @@ class Inference:
             found = self._ask_onnx(node, inputs)
             if found and op in _SHARPER and (shape := _SHARPER[op](self, node, *inputs)) is not None:
                 found = [Facts(found[0].dtype, shape)]
+            elif found and op == "Split":
+                found = _split(node, *inputs) or found
         if found and op in size_tensors.CONTENTS and inputs[0].content is not None:
             dtype, shape, _ = found[0]
             contents = [facts.content for facts in inputs]
@@ -255,6 +257,13 @@ class Inference:
         ):
             return len(range(length)[size_tensors.slice_of(start, end, step, length)]) if step else None
         return None
+
+
+def _split(node: ir.Node, data: Facts, lengths: Facts = _NOTHING) -> list[Facts]:
+    if not data.shape or lengths.content is None:
+        return []
+    axis = attribute(node, "axis", 0) % len(data.shape)
+    return [Facts(data.dtype, (*data.shape[:axis], size, *data.shape[axis + 1 :])) for size in lengths.content.flat]
 
 
 def _window(inference: Inference, node: ir.Node, data: Facts, *_: Facts) -> Any:

@@ -1,74 +1,21 @@
 """Checkpoints: parameters, properties and the optimizer's state, with or without a session."""
 
-import contextlib
 import io
-import json
 import os
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import IO, Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError
 
 from workbench.runtime import checks
 from workbench.runtime.files import PathLike, atomic_write
-from workbench.training.optimizers import OPTIMIZERS, LinearSchedule, Optimizer
+from workbench.training import native_format, runtime_format
+from workbench.training.contents import Contents, Stored
 
-FORMAT_KEY, FORMAT_VERSION = "workbench.checkpoint", 1
-_TYPE_NAMES = {"float16": "F16", "float32": "F32", "float64": "F64", "int32": "I32", "int64": "I64", "bool": "BOOL"}
 _SIGNS_OF_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, SafetensorError)
-Arrays = dict[str, np.ndarray]
-
-
-@dataclass
-class Progress:
-    """What a run needs, besides its parameters, to go on exactly as it would have."""
-
-    settings: dict[str, Any]  # step and learning_rate; if known, optimizer, schedule and random
-    moments: list[Arrays] = field(default_factory=list)
-    gradients: Arrays = field(default_factory=dict)  # summed, but not yet applied
-
-    def optimizer(self) -> Optimizer | None:
-        if "optimizer" not in self.settings:
-            return None
-        kind, settings = self.settings["optimizer"]
-        return OPTIMIZERS[kind](**settings)
-
-    def schedule(self) -> LinearSchedule | None:
-        return LinearSchedule.checked(*self.settings["schedule"]) if self.settings.get("schedule") else None
-
-    def restore_random(self, random: np.random.Generator) -> None:
-        random.bit_generator.state = self.settings.get("random") or random.bit_generator.state
-
-
-class Contents(Protocol):
-    """Where a checkpoint's arrays live: in a file's copy, or in a session's buffers."""
-
-    trainable: list[str]
-
-    def read(self) -> Arrays: ...
-    def write(self, arrays: Arrays) -> None: ...
-    def progress(self) -> Progress | None: ...
-
-
-@dataclass
-class Stored:
-    arrays: Arrays
-    trainable: list[str]
-    saved_progress: Progress | None = None
-
-    def read(self) -> Arrays:
-        return self.arrays
-
-    def write(self, arrays: Arrays) -> None:
-        self.arrays |= arrays
-
-    def progress(self) -> Progress | None:
-        return self.saved_progress
 
 
 class Parameters(Mapping[str, np.ndarray]):
@@ -159,8 +106,6 @@ class Checkpoint:
     @classmethod
     def load(cls, source: PathLike | bytes) -> Self:
         """From a file or its bytes, in the native format or in ONNX Runtime's."""
-        from workbench.training import runtime_format
-
         if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
             raise TypeError(f"A checkpoint is a path, bytes or a wb.Checkpoint, not {type(source).__name__}.")
         given = Path(source).expanduser() if isinstance(source, str | os.PathLike) else bytes(source)
@@ -170,10 +115,7 @@ class Checkpoint:
                 if opening[4:] == runtime_format.IDENTIFIER:
                     stored, properties = runtime_format.read(opening + file.read())
                 else:
-                    tensors = (
-                        safetensors.numpy.load_file(given) if isinstance(given, Path) else safetensors.numpy.load(given)
-                    )
-                    stored, properties = _read_native(tensors, json.loads(file.read(int.from_bytes(opening, "little"))))
+                    stored, properties = native_format.read(given, file)
             _check_consistent(stored)
             return cls(stored, properties)
         except _SIGNS_OF_DAMAGE as error:
@@ -184,15 +126,13 @@ class Checkpoint:
 
     def save(self, path: PathLike, include_optimizer_state: bool = True, format: str = "safetensors") -> None:
         """`format="onnxruntime"` writes what ONNX Runtime's training package reads."""
-        from workbench.training import runtime_format
-
         checks.one_of("format", format, ("safetensors", "onnxruntime"))
         stored, properties = self._snapshot(include_optimizer_state), dict(self.properties)
         with atomic_write(path) as file:
             if format == "onnxruntime":
                 file.write(runtime_format.to_bytes(stored, properties))
             else:
-                _write_native(stored, properties, file)
+                native_format.write(stored, properties, file)
 
     def _snapshot(self, with_progress: bool) -> Stored:
         contents = self.contents
@@ -203,7 +143,7 @@ class Checkpoint:
         return self.load(self.__reduce__()[1][0])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _write_native(self._snapshot(True), dict(self.properties), buffer := io.BytesIO())
+        native_format.write(self._snapshot(True), dict(self.properties), buffer := io.BytesIO())
         return type(self).load, (buffer.getvalue(),)
 
     def __repr__(self) -> str:
@@ -212,57 +152,6 @@ class Checkpoint:
         return (
             f"Checkpoint({sum(array.size for array in arrays.values()):,} numbers in {len(arrays)} parameters, {state})"
         )
-
-
-def _write_native(stored: Stored, properties: dict[str, Any], file: IO[bytes]) -> None:
-    """Straight from the session's buffers. safetensors' own writer copies everything twice."""
-    progress, groups = stored.saved_progress, {"parameter": stored.arrays}
-    header = {
-        "version": FORMAT_VERSION,
-        "order": list(stored.arrays),
-        "trainable": stored.trainable,
-        "properties": properties,
-    }
-    if progress is not None:
-        header |= {"progress": progress.settings, "moments": len(progress.moments)}
-        groups |= {f"moment{index}": arrays for index, arrays in enumerate(progress.moments)} | {
-            "gradient": progress.gradients
-        }
-    tensors = {f"{kind}/{name}": array for kind, arrays in groups.items() for name, array in arrays.items()}
-    index: dict[str, Any] = {"__metadata__": {FORMAT_KEY: json.dumps(header)}}
-    end = 0
-    for name, array in tensors.items():
-        index[name] = {
-            "dtype": _TYPE_NAMES[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": [end, end := end + array.nbytes],
-        }
-    text = json.dumps(index).encode()
-    text += b" " * (-len(text) % 8)
-    if isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fallocate"):
-        with contextlib.suppress(OSError):  # only a hint, which makes the writes a third faster
-            os.posix_fallocate(file.fileno(), 0, 8 + len(text) + end)
-    file.write(len(text).to_bytes(8, "little") + text)
-    for array in tensors.values():
-        file.write(np.ascontiguousarray(array).data)
-
-
-def _read_native(tensors: Arrays, index: dict[str, Any]) -> tuple[Stored, dict[str, Any]]:
-    metadata = index.get("__metadata__") or {}
-    if FORMAT_KEY not in metadata:
-        raise ValueError("it holds tensors, but no training checkpoint")
-    header = json.loads(metadata[FORMAT_KEY])
-    if header["version"] != FORMAT_VERSION:
-        raise ValueError(f"its format is version {header['version']}, which needs a newer release of Workbench")
-
-    def group(kind: str) -> Arrays:
-        return {name: tensors[f"{kind}/{name}"] for name in header["order"] if f"{kind}/{name}" in tensors}
-
-    stored = Stored({name: tensors[f"parameter/{name}"] for name in header["order"]}, list(header["trainable"]))
-    if "progress" in header:
-        moments = [group(f"moment{index}") for index in range(min(header["moments"], 2))]
-        stored.saved_progress = Progress(header["progress"], moments, group("gradient"))
-    return stored, header["properties"]
 
 
 def _check_consistent(stored: Stored) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from workbench.optimizer.editor import Settings
 from workbench.optimizer.loop import rewrite
 from workbench.training.backward import Backward
-from workbench.training.checkpoint import Arrays
+from workbench.training.contents import Arrays
 from workbench.training.losses import expose, named_value
 from workbench.training.modes import switch_to_inference
 

@@ -13,7 +13,7 @@ import flatbuffers
 import numpy as np
 import onnx
 
-from workbench.training.checkpoint import Arrays, Progress, Stored
+from workbench.training.contents import Arrays, Progress, Stored
 
 IDENTIFIER, VERSION = b"ODTC", 2
 SETTINGS_PROPERTY = "workbench.progress"

@@ -10,7 +10,7 @@ from workbench.nce.loss import OBJECTIVES, class_gradients, log_noise, with_nega
 from workbench.nce.samplers import MAX_CLASSES, check_sampler
 from workbench.runtime import checks
 from workbench.training.backward import Backward, Value
-from workbench.training.checkpoint import Arrays
+from workbench.training.contents import Arrays
 from workbench.training.losses import IGNORED_LABEL, cross_entropy, labels_input, mean_over_labels
 from workbench.training.network import Network, common_type
 from workbench.training.programs import Step

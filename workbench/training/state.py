@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from workbench.runtime import checks
 from workbench.runtime.options import Runtime
-from workbench.training.checkpoint import Arrays, Contents, Progress
+from workbench.training.contents import Arrays, Contents, Progress
 from workbench.training.network import common_type
 from workbench.training.optimizers import LinearSchedule, Optimizer
 from workbench.training.store import Flat, RowStore, Store

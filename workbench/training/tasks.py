@@ -25,7 +25,7 @@ from workbench.optimizer.editor import Settings
 from workbench.optimizer.loop import rewrite
 from workbench.optimizer.nodes import attribute
 from workbench.runtime import checks
-from workbench.training.checkpoint import Arrays
+from workbench.training.contents import Arrays
 from workbench.training.exporting import for_inference, with_weights
 from workbench.training.losses import SIDES
 from workbench.training.modes import switch_to_inference
@@ -57,7 +57,7 @@ class EncoderTask:
 
     def __init__(self, source: Source) -> None:
         self._located = located = EncoderSource.locate(source)
-        encoder = build_encoder(located, PORTABLE_OPSET, with_dropout=True)
+        encoder = build_encoder(located, PORTABLE_OPSET, for_training=True)
         g, self._spec = encoder.g, encoder.spec
         g.output(
             encoder.sentence(self._spec.pooling),

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+from workbench.runtime import INSTALL_LAB
+
 _MODULES = {
     **dict.fromkeys(("explore_pooling", "explore_search", "draw_similarity", "draw_padding"), "embeddings"),
     **dict.fromkeys(("explore_beams", "draw_tree"), "beams"),
@@ -25,7 +27,7 @@ def __getattr__(name: str) -> Any:
         if str(error.name).partition(".")[0] not in _FROM_THE_LAB_EXTRA:
             raise
         raise ModuleNotFoundError(
-            f"{name} needs {error.name}, from the lab extra. In the checkout, run: pip install '.[lab]'",
+            f"{name} needs {error.name}, from the lab extra. {INSTALL_LAB}",
             name=error.name,
         ) from None
 

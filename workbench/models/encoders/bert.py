@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.models.layers import Config, Layers, Value
+from workbench.models.packing import PADDED, Packed, Padded
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,18 @@ class Block:
     down: str = "output.dense"
     down_norm: str = "output.LayerNorm"
 
-    def __call__(self, g: Layers, x: Value, bias: Value, name: str) -> Value:
+    def stack(self, g: Layers, x: Value, mask: Value, bias: Value, name: str, layers: int) -> Value:
+        """x and the result are [batch, tokens, width]."""
+        tokens = Packed(g, mask, self.width) if g.for_training else PADDED
+        x = tokens.pack(x)
+        for layer in range(layers):
+            x = self(g, x, bias, f"{name}.{layer}", tokens)
+        return tokens.spread(x)
+
+    def __call__(self, g: Layers, x: Value, bias: Value, name: str, tokens: Padded = PADDED) -> Value:
         with g.scope(name):
-            q, k, v = (g.linear(x, f"{name}.{part}") for part in self.qkv)  # [batch, tokens, width]
-            mixed = g.attention(q, k, v, bias, self.heads, self.width, self.attention_dropout)
+            q, k, v = (tokens.spread(g.linear(x, f"{name}.{part}")) for part in self.qkv)  # [batch, tokens, width]
+            mixed = tokens.pack(g.attention(q, k, v, bias, self.heads, self.width, self.attention_dropout))
             mixed = g.dropout(g.linear(mixed, f"{name}.{self.mix}"), self.dropout)
             x = g.layer_norm(g.Add(mixed, x), f"{name}.{self.mix_norm}", self.epsilon)
             wide = g.activation(g.linear(x, f"{name}.{self.up}"), self.activation)  # [batch, tokens, 4 × width]
@@ -61,7 +70,4 @@ def build(g: Layers, config: Config, ids: Value, mask: Value) -> Value:
     positions = g.slots(ids) if is_bert else positions_after_padding(g, ids, config.get("pad_token_id", 1))
     x = g.Add(x, g.embed(positions, "embeddings.position_embeddings"))
     x = g.dropout(g.layer_norm(x, "embeddings.LayerNorm", block.epsilon), block.dropout)
-    bias = g.padding_bias(mask)
-    for layer in range(config["num_hidden_layers"]):
-        x = block(g, x, bias, f"encoder.layer.{layer}")
-    return x
+    return block.stack(g, x, mask, g.padding_bias(mask), "encoder.layer", config["num_hidden_layers"])

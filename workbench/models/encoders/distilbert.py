@@ -21,7 +21,4 @@ def build(g: Layers, config: Config, ids: Value, mask: Value) -> Value:
     )
     x = g.Add(g.embed(ids, "embeddings.word_embeddings"), g.embed(g.slots(ids), "embeddings.position_embeddings"))
     x = g.dropout(g.layer_norm(x, "embeddings.LayerNorm", block.epsilon), block.dropout)
-    bias = g.padding_bias(mask)
-    for layer in range(config["n_layers"]):
-        x = block(g, x, bias, f"transformer.layer.{layer}")
-    return x
+    return block.stack(g, x, mask, g.padding_bias(mask), "transformer.layer", config["n_layers"])

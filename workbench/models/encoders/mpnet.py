@@ -19,6 +19,4 @@ def build(g: Layers, config: Config, ids: Value, mask: Value) -> Value:
     slots = g.Unsqueeze(g.slots(ids), [0])
     bias = g.relative_bias(slots, slots, "encoder.relative_attention_bias", reach=128, bidirectional=True)
     bias = g.Add(bias, g.padding_bias(mask))  # [batch, heads, tokens, tokens]
-    for layer in range(config["num_hidden_layers"]):
-        x = block(g, x, bias, f"encoder.layer.{layer}")
-    return x
+    return block.stack(g, x, mask, bias, "encoder.layer", config["num_hidden_layers"])
