@@ -102,3 +102,11 @@ def test_int8_does_not_depend_on_the_other_prompts():
     assert together[0][0].text == "Guten Morgen."
     for prompt, beams in zip(prompts, together, strict=True):
         assert_found(generator.generate(prompt), [(each.ids, each.score) for each in beams])
+
+
+@pytest.mark.parametrize("name", tiny.DECODERS)
+def test_float16_on_cuda_stays_close(cuda, tmp_path, name):
+    folder = tiny.decoder_folder(tmp_path, name)
+    half, exact = (wb.SequenceGenerator(folder, device=cuda, precision=each) for each in ("float16", "float32"))
+    found, expected = (generator.generate(tiny.PROMPTS[0], 4, 3)[0].score for generator in (half, exact))
+    assert found == pytest.approx(expected, abs=0.05)

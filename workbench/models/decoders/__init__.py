@@ -1,22 +1,22 @@
-"""Text generators by `model_type`.
+"""Text generators, each named after its `model_type`.
 
 A module's `decoder(g, config)` gives the final hidden state and the name of the output matrix. One with an encoder also
 has `encoder(g, config, ids, mask)`, which gives each layer's keys and values.
 """
 
+from pkgutil import iter_modules
 from typing import NamedTuple
 
 
 class Architecture(NamedTuple):
     module: str
-    prefix: str  # that a task head puts before the weights' names
-    context_key: str | None  # where config.json gives the number of positions
+    prefix: str = "model."  # that a task head puts before the weights' names
+    context_key: str | None = "max_position_embeddings"  # where config.json gives the number of positions
     has_encoder: bool = False
 
 
-DECODERS = {
+DECODERS = {module.name: Architecture(module.name) for module in iter_modules(__path__)} | {
     "gpt2": Architecture("gpt2", "transformer.", "n_positions"),
-    "llama": Architecture("llama", "model.", "max_position_embeddings"),
     "t5": Architecture("t5", "", None, has_encoder=True),
-    "bart": Architecture("bart", "model.", "max_position_embeddings", has_encoder=True),
+    "bart": Architecture("bart", has_encoder=True),
 }

@@ -1,16 +1,11 @@
-"""Text encoders by `model_type`. A module's `build(g, config, ids, mask)` gives [batch, tokens, width]."""
+"""Text encoders, each named after its `model_type`. Its `build(g, config, ids, mask)` gives [batch, tokens, width]."""
 
+from pkgutil import iter_modules
 from typing import Any
 
 # model_type -> (module, the prefix that a task head puts before the weights' names)
-ENCODERS = {
-    "bert": ("bert", "bert."),
-    "roberta": ("bert", "roberta."),
-    "xlm-roberta": ("bert", "roberta."),
-    "camembert": ("bert", "roberta."),
-    "distilbert": ("distilbert", "distilbert."),
-    "mpnet": ("mpnet", "mpnet."),
-}
+ENCODERS = {module.name: (module.name, f"{module.name}.") for module in iter_modules(__path__)}
+ENCODERS |= dict.fromkeys(("roberta", "xlm-roberta", "camembert"), ("bert", "roberta."))
 
 
 def unsupported_part(config: dict[str, Any]) -> str | None:
