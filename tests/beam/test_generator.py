@@ -1,6 +1,8 @@
 """Checkpoints, against results recorded from transformers."""
 
 import pickle
+import threading
+import time
 
 import pytest
 from numpy.testing import assert_allclose
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose
 import tiny
 import workbench as wb
 from workbench.beam import tree_cache
+from workbench.beam.tree_cache import TreeDecoder
 
 
 def assert_found(beams, expected, tolerance=1e-4):
@@ -110,3 +113,23 @@ def test_float16_on_cuda_stays_close(cuda, tmp_path, name):
     half, exact = (wb.SequenceGenerator(folder, device=cuda, precision=each) for each in ("float16", "float32"))
     found, expected = (generator.generate(tiny.PROMPTS[0], 4, 3)[0].score for generator in (half, exact))
     assert found == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_batches_side_by_side_give_the_same_and_stop_together(tmp_path, monkeypatch, name):
+    folder, prompts = tiny.decoder_folder(tmp_path, name), [[3 + index, 4, 5] for index in range(16)]
+    two, one = (wb.SequenceGenerator(folder, precision="int8", threads=count) for count in (2, 1))
+    expected, advance, calls = one.generate(prompts, 4, 8), TreeDecoder.advance, []
+
+    def interrupted(decoder, paths):
+        calls.append(threading.current_thread())
+        if calls[-1] is not threading.main_thread():
+            raise KeyboardInterrupt
+        time.sleep(0.02)
+        return advance(decoder, paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TreeDecoder, "advance", interrupted)
+        two.generate(prompts, 4, 80, min_new_tokens=80)
+    assert len(calls) < 70
+    assert [beams[0].ids for beams in two.generate(prompts, 4, 8)] == [beams[0].ids for beams in expected]

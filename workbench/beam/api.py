@@ -7,7 +7,7 @@ import numpy as np
 from workbench.beam.constraints import Constraints
 from workbench.beam.options import Options, Special, token_ids
 from workbench.beam.results import Beams
-from workbench.beam.search import Search, run
+from workbench.beam.search import Search, steps
 from workbench.beam.step_decoder import Step, StepDecoder, rows_of
 from workbench.beam.words import Words
 from workbench.runtime.progress import Progress
@@ -38,5 +38,8 @@ def beam_search(
         checked, Special(start[0], token_ids("eos", eos, words)), words, start, checked.max_new_tokens
     )
     decoder = StepDecoder(step, lambda: step(np.array(start), rows_of(state, np.array([0]), 1)))
+    search = Search(constraints)
     with Progress("steps", checked.max_new_tokens) as progress:
-        return run([Search(constraints)], decoder, progress.advance)[0]
+        for count in steps([search], decoder):
+            progress.advance(count)
+    return search.result()

@@ -19,8 +19,12 @@ class Backend:
         """How many prompts up to this length may run together."""
         return 1
 
+    def lanes(self, prompts: int, options: Options) -> int:
+        """How many batches should run side by side, each on one thread."""
+        return 1
+
     def decoder(self, prompts: Sequence[list[int]], start: list[int], options: Options, **given: Any) -> Decoder:
-        """`start` is what the decoder reads first, if the prompts go to an encoder. `given` is state and inputs."""
+        """`start` is what the decoder reads first, if the prompts go to an encoder. `given` is state, inputs, lanes."""
         raise NotImplementedError
 
 

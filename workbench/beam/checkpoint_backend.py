@@ -17,6 +17,7 @@ from workbench.runtime.options import Runtime
 
 MAX_SOURCE_TOKENS = 8192  # for encoders with no table of positions; attention's memory grows with its square
 MAX_BEAM_SIZE = 1024  # each beam attends over the slots of all
+LANE_PATHS = 32  # in int8, from this many on each core, the search and the small operators outweigh reading weights
 BATCH_PATHS, CUDA_BATCH_PATHS, BATCH_CACHE_BYTES, BATCH_SOURCE_TOKENS = 128, 512, 512 << 20, 4096
 
 
@@ -28,9 +29,17 @@ class CheckpointBackend(Backend):
         self._folder, self._config, self._tokenizer = folder, config, tokenizer
         calibrated_with = tokenizer.fingerprint() if tokenizer and runtime.precision == "int8" else None
         key = [folder.fingerprint(weight_files(folder)), config, calibrated_with]
-        self._encoder = Tuned(["source", key], self._plain_encoder, runtime).session() if self.has_encoder else None
-        tuned = Tuned(["decoder", key], self._plain_decoder, runtime)
-        self._session, self._caches, self.width = tuned.session(), tuned.notes["caches"], tuned.notes["width"]
+        self._encoder = Tuned(["source", key], self._plain_encoder, runtime) if self.has_encoder else None
+        self._decoder = Tuned(["decoder", key], self._plain_decoder, runtime)
+        self._caches, self.width = self._decoder.notes["caches"], self._decoder.notes["width"]
+        for tuned in filter(None, (self._encoder, self._decoder)):
+            tuned.session()
+
+    def lanes(self, prompts: int, options: Options) -> int:
+        """A user's `adjust` is only ever called from the user's own thread."""
+        threads = self._runtime.threads
+        is_worth_it = self._runtime.precision == "int8" and prompts // threads * options.beam_size >= LANE_PATHS
+        return threads if is_worth_it and options.adjust is None else 1
 
     def batch_size(self, prompt_length: int, options: Options) -> int:
         slot_bytes = 4 * sum(heads * size for heads, size in self._caches)
@@ -43,16 +52,16 @@ class CheckpointBackend(Backend):
             raise ValueError(
                 f"beam_size must be at most {MAX_BEAM_SIZE:,} for a transformer, not {options.beam_size:,}."
             )
+        threads = 1 if given["lanes"] > 1 else None
+        session, width = self._decoder.session(threads), options.beam_size
         if self._encoder is None:
-            return TreeDecoder(self._session, self._caches, prompts, options.beam_size)
-        return TreeDecoder(
-            self._session, self._caches, [start] * len(prompts), options.beam_size, self._encode(prompts)
-        )
+            return TreeDecoder(session, self._caches, prompts, width)
+        return TreeDecoder(session, self._caches, [start] * len(prompts), width, self._encode(prompts, threads))
 
-    def _encode(self, prompts: Sequence[list[int]]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    def _encode(self, prompts: Sequence[list[int]], threads: int | None = None) -> tuple[dict[str, Any], np.ndarray]:
         assert self._encoder is not None
-        feeds = padded(prompts)
-        return dict(zip(self._encoder.outputs, self._encoder.run(feeds), strict=True)), feeds["mask"]
+        session, feeds = self._encoder.session(threads), padded(prompts)
+        return dict(zip(session.outputs, session.run(feeds), strict=True)), feeds["mask"]
 
     def _samples(self) -> list[list[int]]:
         from workbench.optimizer.calibration import sample_texts

@@ -1,5 +1,6 @@
 """SequenceGenerator: prompts in, the best continuations out."""
 
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -13,7 +14,7 @@ from workbench.beam.exported_backend import USUAL_FILES, ExportedBackend
 from workbench.beam.options import Options, Special, token_ids
 from workbench.beam.recurrent_backend import RecurrentBackend
 from workbench.beam.results import Beams
-from workbench.beam.search import Search, run
+from workbench.beam.search import Search, steps
 from workbench.beam.words import Words
 from workbench.models.decoders import DECODERS
 from workbench.models.parcel import ModelParcel
@@ -24,6 +25,7 @@ from workbench.runtime import checks
 from workbench.runtime.executors import Workers
 from workbench.runtime.options import Runtime
 from workbench.runtime.progress import Progress
+from workbench.runtime.threads import for_each
 
 
 class SequenceGenerator:
@@ -189,15 +191,24 @@ class SequenceGenerator:
         advance: Callable[[int], None] = lambda steps: None,
     ) -> list[Beams]:
         backend, start = self._backend, [self._special.bos or 0]
+        lanes = backend.lanes(len(prompts), options)
         results: dict[int, Beams] = {}
-        for batch in self._batches(prompts, options):
+        failed = threading.Event()
+
+        def search_batch(batch: list[int]) -> None:
             searches = []
             for index in batch:
                 context = start if backend.has_encoder else prompts[index]
                 limit = min(options.max_new_tokens, (backend.context or 2**62) - len(context))
                 searches.append(Search(Constraints(options, self._special, self._speller, context, limit)))
-            decoder = backend.decoder([prompts[index] for index in batch], start, options, **given)
-            results |= dict(zip(batch, run(searches, decoder, advance), strict=True))
+            decoder = backend.decoder([prompts[index] for index in batch], start, options, lanes=lanes, **given)
+            for count in steps(searches, decoder):
+                advance(count)
+                if failed.is_set():
+                    return
+            results.update(zip(batch, (search.result() for search in searches), strict=True))
+
+        for_each(search_batch, self._shares(prompts, options, lanes), lanes, failed)
         return [results[index] for index in range(len(prompts))]
 
     def _search_on(
@@ -208,8 +219,7 @@ class SequenceGenerator:
         given: dict[str, Any],
         advance: Callable[[int], None],
     ) -> list[Beams]:
-        share = -(-len(prompts) // workers.count)
-        parts = [batch[i : i + share] for batch in self._batches(prompts, options) for i in range(0, len(batch), share)]
+        parts = self._shares(prompts, options, workers.count)
         jobs = [([prompts[index] for index in part], options, given) for part in parts]
         results: dict[int, Beams] = {}
         for index, found in workers.run(
@@ -218,6 +228,11 @@ class SequenceGenerator:
             results |= dict(zip(parts[index], found, strict=True))
             advance(len(found) * options.max_new_tokens)
         return [results[index] for index in range(len(prompts))]
+
+    def _shares(self, prompts: list[list[int]], options: Options, count: int) -> list[list[int]]:
+        """Batches, cut so that `count` threads or workers each have one."""
+        share = -(-len(prompts) // count)
+        return [batch[i : i + share] for batch in self._batches(prompts, options) for i in range(0, len(batch), share)]
 
     def _batches(self, prompts: list[list[int]], options: Options) -> Iterator[list[int]]:
         """Longest first. A much shorter prompt starts a new batch, since it would run padded to the longest."""

@@ -1,7 +1,7 @@
 """Beam search. It knows no model: it is given log-probabilities, and says which paths go on."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -185,14 +185,15 @@ class Decoder(Protocol):
         """`paths` has an entry for each array that the last call gave, which is empty if that prompt is done."""
 
 
-def run(searches: list[Search], decoder: Decoder, advance: Callable[[int], None]) -> list[Beams]:
+def steps(searches: list[Search], decoder: Decoder) -> Iterator[int]:
+    """Runs the searches to their end. After each step it gives the number that took part."""
     live, log_probs = searches, decoder.start()
     while True:
         for search, rows in zip(live, log_probs, strict=True):
             search.advance(rows)
-        advance(len(live))
+        yield len(live)
         if not any(search.paths for search in live):
-            return [search.result() for search in searches]
+            return
         del log_probs, rows  # they are the largest arrays of a step
         log_probs = decoder.advance([search.paths for search in live])
         live = [search for search in live if search.paths]

@@ -8,29 +8,37 @@ from typing import TypeVar
 Job = TypeVar("Job")
 
 
-def for_each(work: Callable[[Job], None], jobs: Iterable[Job], threads: int) -> None:
-    """Call `work` on every job, the calling thread helping. An error or an interrupt stops all threads first."""
-    pending, lock, stopped = iter(jobs), threading.Lock(), False
+def for_each(
+    work: Callable[[Job], None], jobs: Iterable[Job], threads: int, failed: threading.Event | None = None
+) -> None:
+    """Call `work` on every job, the calling thread helping. An error or an interrupt stops all threads first.
+
+    It also sets `failed`, which a long job can watch.
+    """
+    if threads <= 1:
+        for job in jobs:
+            work(job)
+        return
+    pending, lock, stop = iter(jobs), threading.Lock(), failed or threading.Event()
 
     def drain() -> None:
-        nonlocal stopped
         try:
-            while not stopped:
+            while not stop.is_set():
                 with lock:
                     job = next(pending, None)
                 if job is None:
                     return
                 work(job)
-        finally:
-            stopped = True
+        except BaseException:
+            stop.set()
+            raise
 
-    if threads <= 1:
-        return drain()
     with ThreadPoolExecutor(threads - 1) as pool:  # leaving it waits for the jobs that have begun
         try:
             helpers = [pool.submit(drain) for _ in range(threads - 1)]
             drain()
             for helper in helpers:
                 helper.result()
-        finally:
-            stopped = True
+        except BaseException:
+            stop.set()
+            raise
