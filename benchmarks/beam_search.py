@@ -110,11 +110,11 @@ def measure(contender, name, cases):
     """Seconds for each case of (prompts, prompt tokens, new tokens, beams). All have one number of prompts."""
     tool, precision = contender.split()
     generate, texts = globals()[tool](name, precision, cases[0][0]), json.loads(folder("prompts", name).read_text())
-    generate(texts["16"][:1], 2, 2)
+    generate(texts["16"][: cases[0][0]], 4, 2)
     return {
         str(index): timed(
             lambda n=count, k=str(length), b=beams, t=new: generate(texts[k][:n], b, t),
-            3 if DEVICE != "cpu" or (count * new == 32 and tool != "transformers") else 1,
+            3 if DEVICE != "cpu" or (count * new * beams <= 2048 and new == 32 and tool != "transformers") else 1,
         )
         for index, (count, length, new, beams) in enumerate(cases)
     }
@@ -142,11 +142,16 @@ CT2 = ["ctranslate2 float32", "ctranslate2 int8"]
 
 def gpt2():
     cases = [(1, length, 32, beams) for length in (16, 200) for beams in (1, 4, 16)]
-    rows_for(GPT2, ["transformers float32", *CT2], [*cases, (1, 16, 256, 4), (16, 16, 32, 1), (16, 16, 32, 4)])
+    rows_for(GPT2, ["transformers float32", *CT2], [*cases, (1, 16, 256, 4)])
 
 
 def gpt2_long():
-    rows_for(GPT2, CT2, [(1, 200, 256, 1), (1, 200, 256, 16), (16, 16, 32, 16), (16, 200, 32, 4), (16, 16, 256, 4)])
+    rows_for(GPT2, CT2, [(1, 200, 256, 1), (1, 200, 256, 16)], ", long")
+
+
+def gpt2_lists():
+    cases = [(16, 16, 32, beams) for beams in (1, 4, 16)]
+    rows_for(GPT2, CT2, [*cases, (16, 200, 32, 4), (16, 16, 256, 4)], ", lists")
 
 
 def t5():
@@ -219,4 +224,4 @@ def on_cuda():
 
 
 if __name__ == "__main__":
-    run(globals(), [gpt2, gpt2_long, t5, smollm2, one_thread, memory, perplexity], [on_cuda])
+    run(globals(), [gpt2, gpt2_long, gpt2_lists, t5, smollm2, one_thread, memory, perplexity], [on_cuda])
