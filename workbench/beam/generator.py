@@ -188,7 +188,7 @@ class SequenceGenerator:
         prompts: list[list[int]],
         options: Options,
         given: dict[str, Any],
-        advance: Callable[[int], None] = lambda steps: None,
+        advance: Callable[[int], None] = lambda count: None,
     ) -> list[Beams]:
         backend, start = self._backend, [self._special.bos or 0]
         lanes = backend.lanes(len(prompts), options)

@@ -1,9 +1,6 @@
 """Writing an onnx-ir model, one weight in memory at a time."""
 
-import contextlib
 import io
-import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +11,7 @@ import onnx_ir as ir
 from workbench.models import wire
 from workbench.models.onnx_reader import HIDDEN_TYPE, LAZY_BYTES
 from workbench.models.stored import StoredTensor
-from workbench.runtime.files import PathLike, atomic_write
+from workbench.runtime.files import PathLike, atomic_write, reserve
 from workbench.runtime.options import Runtime
 from workbench.runtime.session import Session
 
@@ -116,9 +113,7 @@ def _write_inline(proto: onnx.ModelProto, weights: Weights, file: IO[bytes]) -> 
     proto.ClearField("graph")
     length = len(graph) + sum(len(head) + size for head, _, size in records)
     opening = proto.SerializeToString() + wire.header(wire.MODEL_GRAPH, length)
-    if sys.platform == "linux" and isinstance(file, io.BufferedWriter):
-        with contextlib.suppress(OSError):  # only a hint, which makes writing a quarter faster
-            os.posix_fallocate(file.fileno(), 0, len(opening) + length)
+    reserve(file, len(opening) + length)
     file.write(opening + graph)
     for head, tensor, size in records:
         file.write(head)

@@ -18,9 +18,6 @@ class Padded:
         return rows
 
 
-PADDED = Padded()
-
-
 class Packed(Padded):
     def __init__(self, g: Builder, mask: ir.Value, width: int) -> None:
         self._g, self._width = g, width

@@ -1,15 +1,13 @@
 """Checkpoints as safetensors files. docs/training.md gives the layout."""
 
-import contextlib
-import io
 import json
-import os
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import safetensors.numpy
 
+from workbench.runtime.files import reserve
 from workbench.training.contents import Arrays, Progress, Stored
 
 FORMAT_KEY, FORMAT_VERSION = "workbench.checkpoint", 1
@@ -41,9 +39,7 @@ def write(stored: Stored, properties: dict[str, Any], file: IO[bytes]) -> None:
         }
     text = json.dumps(index).encode()
     text += b" " * (-len(text) % 8)
-    if isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fallocate"):
-        with contextlib.suppress(OSError):  # only a hint, which makes the writes a third faster
-            os.posix_fallocate(file.fileno(), 0, 8 + len(text) + end)
+    reserve(file, 8 + len(text) + end)
     file.write(len(text).to_bytes(8, "little") + text)
     for array in tensors.values():
         file.write(np.ascontiguousarray(array).data)

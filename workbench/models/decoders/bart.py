@@ -35,9 +35,8 @@ def encoder(g: Layers, config: Config, ids: Value, mask: Value) -> list[Value]:
         down="fc2",
         down_norm="final_layer_norm",
     )
-    x, bias = _embed(g, config, ids, g.slots(ids), "encoder"), g.padding_bias(mask)
-    for layer in range(config["encoder_layers"]):
-        x = block(g, x, bias, f"encoder.layers.{layer}")
+    x = _embed(g, config, ids, g.slots(ids), "encoder")
+    x = block.stack(g, x, mask, g.padding_bias(mask), "encoder.layers", config["encoder_layers"])
     heads, layers = _decoder_heads(config), range(config["decoder_layers"])
     names = [f"decoder.layers.{layer}.encoder_attn.{part}_proj" for layer in layers for part in "kv"]
     return [g.split_heads(g.linear(x, name), heads.keys, heads.size) for name in names]

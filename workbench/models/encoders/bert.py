@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.models.layers import Config, Layers, Value
-from workbench.models.packing import PADDED, Packed, Padded
+from workbench.models.packing import Packed, Padded
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,13 @@ class Block:
 
     def stack(self, g: Layers, x: Value, mask: Value, bias: Value, name: str, layers: int) -> Value:
         """x and the result are [batch, tokens, width]."""
-        tokens = Packed(g, mask, self.width) if g.for_training else PADDED
+        tokens = Packed(g, mask, self.width) if g.for_training else Padded()
         x = tokens.pack(x)
         for layer in range(layers):
-            x = self(g, x, bias, f"{name}.{layer}", tokens)
+            x = self._layer(g, x, bias, f"{name}.{layer}", tokens)
         return tokens.spread(x)
 
-    def __call__(self, g: Layers, x: Value, bias: Value, name: str, tokens: Padded = PADDED) -> Value:
+    def _layer(self, g: Layers, x: Value, bias: Value, name: str, tokens: Padded) -> Value:
         with g.scope(name):
             q, k, v = (tokens.spread(g.linear(x, f"{name}.{part}")) for part in self.qkv)  # [batch, tokens, width]
             mixed = tokens.pack(g.attention(q, k, v, bias, self.heads, self.width, self.attention_dropout))

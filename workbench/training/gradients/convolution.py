@@ -11,7 +11,8 @@ from workbench.optimizer.nodes import attribute, operand
 from workbench.training.backward import Backward, NoGradient, Rule, Value
 from workbench.training.gradients.patches import Patches
 
-# Up to these numbers of output positions, Patches measured faster: always, and but for the input's gradient.
+# Output positions. Up to the first number Patches measured faster for everything. Up to the second it did too, except
+# for the input's gradient of a layer that adds no channels.
 _SMALL_PLANES, _SMALL_PLANES_OF_ONE_TAP = (64, 256), (16, 16)
 
 

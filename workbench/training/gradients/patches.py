@@ -52,17 +52,18 @@ class Patches:
         y = g.MatMul(self._grouped(weight, outputs), self._unfolded)
         return self._batch_first(y if bias is None else g.Add(y, self._grouped(bias, outputs)), self.y_shape)
 
+    def _output_rows(self, dy: Value) -> Value:
+        """[groups, outputs, positions × batch]"""
+        return self._grouped(self._batch_last(dy, self.y_shape), self.y_shape[0])
+
     def weight_gradient(self, dy: Value) -> Value:
-        d_rows = self._grouped(self._batch_last(dy, self.y_shape), self.y_shape[0])
-        return self.g.MatMul(d_rows, self.g.swapped(self._unfolded, 3))
+        return self.g.MatMul(self._output_rows(dy), self.g.swapped(self._unfolded, 3))
 
     def input_gradient(self, dy: Value, weight: Any) -> Value:
         """Each place sums the gradients of its copies in the patches."""
         g, inputs, outputs = self.g, self.x_shape[0], self.y_shape[0]
-        d_rows = self._grouped(self._batch_last(dy, self.y_shape), outputs)
-        d_patches = g.Reshape(
-            g.MatMul(g.swapped(self._grouped(weight, outputs), 3), d_rows), [inputs, self.sources.size, -1]
-        )
+        d_patches = g.MatMul(g.swapped(self._grouped(weight, outputs), 3), self._output_rows(dy))
+        d_patches = g.Reshape(d_patches, [inputs, self.sources.size, -1])
         copies = _inverse(self.sources.ravel(), self.area)
         dx = self._gathered(d_patches, self.sources.size, copies)
         if len(copies) > 1:  # ReduceSum is slower along a middle axis
