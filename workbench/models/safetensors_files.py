@@ -9,8 +9,6 @@ def weight_files(folder: Folder, subfolder: str = "") -> list[str]:
     if folder.has(subfolder + "model.safetensors"):
         return [subfolder + "model.safetensors"]
     shards = folder.json(subfolder + "model.safetensors.index.json").get("weight_map", {})
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise ValueError(f"The weight_map of {folder.label} must give each weight's file name. Download it again.")
     return sorted({subfolder + name for name in shards.values()})
 
 

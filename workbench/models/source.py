@@ -12,7 +12,7 @@ from workbench.models.decoders import DECODERS
 from workbench.models.encoders import ENCODERS
 from workbench.runtime import checks
 from workbench.runtime.cache import cache_folder, digest
-from workbench.runtime.files import read_json, write_json
+from workbench.runtime.files import read_json, stamp, write_json
 
 HUB_SECONDS = 10  # for the first answer
 MAX_SIZE = 1 << 24  # of a layer, or a count of layers, heads or positions
@@ -22,10 +22,11 @@ _FITS: dict[str, Callable[[Any], bool]] = {
     "a number": lambda value: isinstance(value, int | float),
     "a string": lambda value: isinstance(value, str),
     "strings by name": lambda value: isinstance(value, dict) and {*map(type, value.values())} <= {str, type(None)},
+    "file names by weight": lambda value: isinstance(value, dict) and {*map(type, value.values())} <= {str},
 }
 _SETTINGS = {
     "config.json": {"model_type": "a string"},
-    "model.safetensors.index.json": {"weight_map": "strings by name"},
+    "model.safetensors.index.json": {"weight_map": "file names by weight"},
     "sentence_bert_config.json": {"max_seq_length": "a number"},
     "config_sentence_transformers.json": {
         "prompts": "strings by name",
@@ -48,10 +49,10 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.root, self.label = path, str(path)
-        self.used: dict[str, tuple[int, int]] = {}  # each file that was fetched, with its size and time then
+        self.used: dict[str, list[int]] = {}  # each file that was fetched, with its size and time then
 
     def is_unchanged(self) -> bool:
-        return all(self.has(name) and _stamp(self.root / name) == stamp for name, stamp in self.used.items())
+        return all(self.has(name) and stamp(self.root / name) == known for name, known in self.used.items())
 
     def has(self, name: str) -> bool:
         return (self.root / name).is_file()
@@ -62,7 +63,7 @@ class Folder:
 
     def fetch(self, name: str) -> Path:
         path = self._place(name)
-        self.used.setdefault(name, _stamp(path))
+        self.used.setdefault(name, stamp(path))
         return path
 
     def _place(self, name: str) -> Path:
@@ -138,11 +139,6 @@ def _checked_settings(settings: dict[str, Any], name: str, label: str) -> dict[s
         elif not _FITS[kind](settings[key]):
             raise ValueError(f"{key} in {name} of {label} must be {kind}, not {settings[key]!r:.60}.")
     return settings
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
 
 
 def _read_reference(path: Path) -> str | None:

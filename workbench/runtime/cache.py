@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench.runtime.files import read_json, temporary_name, write_json
+from workbench.runtime.files import read_json, stamp, temporary_name, write_json
 
 MAX_BYTES = 20 << 30  # past this, the entries that were used longest ago go
 MANIFEST = "manifest.json"
@@ -51,8 +51,8 @@ def _filled(entry: Path, build: Build) -> Path:
         return entry
     (staging := temporary_name(entry)).mkdir(parents=True)
     try:
-        sources = {str(path): _stamp(path) for path in build(staging) or ()}
-        files = {file.name: [*_stamp(file), _checksum(file)] for file in staging.iterdir()}
+        sources = {str(path): stamp(path) for path in build(staging) or ()}
+        files = {file.name: [*stamp(file), _checksum(file)] for file in staging.iterdir()}
         write_json(staging / MANIFEST, {"files": files, "sources": sources})
         _publish(staging, entry)
     finally:
@@ -71,11 +71,6 @@ def _publish(staging: Path, entry: Path) -> None:
             raise
 
 
-def _stamp(file: Path) -> list[int]:
-    status = file.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
 def _checksum(file: Path) -> int:
     checksum = 0
     with open(file, "rb") as stream:
@@ -88,10 +83,10 @@ def _is_whole(entry: Path) -> bool:
     """Only a file that was written to or copied since it was built has its content checked."""
     try:
         manifest = read_json(entry / MANIFEST)
-        for name, (*stamp, checksum) in manifest["files"].items():
-            if _stamp(entry / name) != stamp and _checksum(entry / name) != checksum:
+        for name, (*known, checksum) in manifest["files"].items():
+            if stamp(entry / name) != known and _checksum(entry / name) != checksum:
                 return False
-        return all(_stamp(Path(path)) == stamp for path, stamp in manifest["sources"].items())
+        return all(stamp(Path(path)) == known for path, known in manifest["sources"].items())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
 

@@ -44,6 +44,12 @@ def atomic_write(path: PathLike, durable: bool = True) -> Iterator[IO[bytes]]:
         temporary.unlink(missing_ok=True)
 
 
+def stamp(path: Path) -> list[int]:
+    """Changes when the file does. A list, so that it equals itself after a trip through JSON."""
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
 def reserve(file: IO[bytes], size: int) -> None:
     """Tell the disk how large a new file will be. Only a hint, which makes writing a quarter to a third faster."""
     if isinstance(file, io.BufferedWriter) and hasattr(os, "posix_fallocate"):

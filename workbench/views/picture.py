@@ -31,15 +31,20 @@ def _heading(text: str) -> str:
     return f"<div {LITERAL}><b>{escaped(text)}</b></div>"
 
 
+def channels(colour: str) -> list[int]:
+    """Red, green and blue of "#rrggbb"."""
+    return list(bytes.fromhex(colour[1:]))
+
+
 def tint(colour: str, strength: float) -> str:
     """From white at 0 to the colour itself at 1."""
     share = min(1.0, max(0.0, strength))
-    return "#" + "".join(f"{round(255 + (int(colour[i : i + 2], 16) - 255) * share):02x}" for i in (1, 3, 5))
+    return "#" + "".join(f"{round(255 + (value - 255) * share):02x}" for value in channels(colour))
 
 
 def shade(colour: str) -> str:
     """Dark enough for small text on white."""
-    return "#" + "".join(f"{round(int(colour[i : i + 2], 16) * 0.68):02x}" for i in (1, 3, 5))
+    return "#" + "".join(f"{round(value * 0.68):02x}" for value in channels(colour))
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.training.fitting import History
 from workbench.views.charts import chart, label_axes
 from workbench.views.explorer import Explorer, buttons, scale, slider
-from workbench.views.picture import BLUE, ORANGE, PALETTE, Picture, tint
+from workbench.views.picture import BLUE, ORANGE, PALETTE, Picture, channels, tint
 
 _MOST_POINTS = 400
 
@@ -84,7 +84,7 @@ def explore_training(source: Any = None, data: Any = None, steps: int = 300) -> 
         points.min(0) - 0.1 * np.ptp(points, axis=0), points.max(0) + 0.1 * np.ptp(points, axis=0), 90
     ).T
     grid = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-    colours = np.array([[int(tint(colour, 0.25)[i : i + 2], 16) for i in (1, 3, 5)] for colour in PALETTE], np.uint8)
+    colours = np.array([channels(tint(colour, 0.25)) for colour in PALETTE], np.uint8)
 
     def draw(optimizer: str, learning_rate: float, warmup: int) -> Picture:
         session = sessions[optimizer]
